@@ -1,6 +1,6 @@
 """The host's part in generation. Priors describe today's engines; an older one is a host with larger constants."""
 
-from steptime.prediction.constants import Constant, declare
+from steptime.spec.constant import Constant
 
 
 def _server(engine: str) -> tuple[Constant, ...]:
@@ -18,7 +18,7 @@ def _server(engine: str) -> tuple[Constant, ...]:
     )
 
 
-declare(
+CONSTANTS = (
     *_server("vllm"),
     *_server("sglang"),
     # Kernel benchmarks replay one kernel with warm caches. This prior is what a real step's mix of kernels adds, fitted

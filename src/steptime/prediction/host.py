@@ -1,8 +1,8 @@
 """The constants of the machine and software that drive a training step."""
 
-from steptime.prediction.constants import Constant, declare
+from steptime.spec.constant import Constant
 
-declare(
+CONSTANTS = (
     Constant("dispatch_us", "us", 18, 0.5, "host", "Host time for each kernel that eager Python code launches."),
     Constant("backward_dispatch_us", "us", 14, 0.5, "host", "The same in the backward pass, which autograd drives."),
     Constant("compiled_dispatch_us", "us", 18, 0.5, "host", "The same in a compiled graph."),

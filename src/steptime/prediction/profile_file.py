@@ -11,7 +11,6 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from steptime.prediction import timeline  # noqa: F401  (declares every constant)
 from steptime.prediction.constants import DECLARED, RETIRED
 from steptime.prediction.evidence import Evidence
 from steptime.prediction.fit_record import DeviceFit, Fit, Values

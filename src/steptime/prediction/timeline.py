@@ -7,12 +7,11 @@ import numpy as np
 
 from steptime.graph.graph import Launch
 from steptime.ops.catalogue import SERVING_BACKENDS
-from steptime.prediction import engines, host  # noqa: F401  (declares the constants that stages name)
-from steptime.prediction.constants import Constants
 from steptime.prediction.cost.common import Array, Timer, smooth_max
 from steptime.prediction.cost.table import KernelTable
 from steptime.prediction.job import Job
 from steptime.spec.case import Generate, Op, Train
+from steptime.spec.constant import Constants
 
 # Where compute and transfers take about as long, neither hides the other cleanly.
 _OVERLAP_SHARPNESS = 8

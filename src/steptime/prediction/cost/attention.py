@@ -1,17 +1,19 @@
 """Fused attention: tiles of queries that each walk over their keys, against one read of the KV cache."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.attention import BACKWARD_FLOPS_RATIO, FusedAttention
-from steptime.prediction.constants import Constant, Constants
 from steptime.prediction.cost import common
-from steptime.prediction.cost.common import Array, Cost, Timer, named, smooth_max
+from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 
-_READS = common.SHARED + named(
+_READS = (
+    *common.SHARED,
     Constant("attention_floor_us", "us", 4.5, 0.3, "device", "The shortest fused attention kernel."),
     Constant("attention_efficiency", "of peak", 0.66, 0.1, "device", "Of the tensor rate, at head_dim 128.", 1),
     Constant("attention_power_ratio", "ratio", 1.1, 0.15, "device", "Energy of an attention FLOP against a GEMM's."),
@@ -44,7 +46,7 @@ _SOFTMAX_WIDTH = 40
 
 
 class AttentionCost:
-    reads = _READS
+    reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, operators: Sequence[FusedAttention], device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer

@@ -1,15 +1,16 @@
 """Collectives: latency by hops, plus bytes over the slowest link, under the faster of NCCL's protocols."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.collective import Collective
-from steptime.prediction.constants import Constant, Constants
-from steptime.prediction.cost.common import Array, Cost, Timer, named
+from steptime.prediction.cost.common import Array, Cost, Timer
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
-_READS = named(
+_READS = (
     Constant("collective_floor_us", "us", 5.5, 0.3, "device", "The shortest NCCL kernel."),
     Constant("collective_hop_us", "us", 1.0, 0.4, "device", "One step of a ring, for small messages."),
     Constant("collective_channels_us", "us", 1.5, 0.6, "device", "Extra latency once all channels take part."),
@@ -39,7 +40,7 @@ _PCIE_SMALL_SHARE = 0.55
 
 
 class CollectiveCost:
-    reads = _READS
+    reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, operators: Sequence[Collective], device: Device, timer: Timer) -> None:
         self.device = device

@@ -1,12 +1,12 @@
 """What every cost model shares: the result type, clocks, and the memory system."""
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steptime.prediction.constants import Constant, Constants, declare
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
 Array = NDArray[np.float64]
@@ -18,13 +18,7 @@ Timer = Literal["graph", "cold", "ncu", "step"]
 _BASE_CLOCK_SHARE = 0.8
 
 
-def named(*constants: Constant) -> tuple[str, ...]:
-    """Declare `constants` and return their names."""
-    declare(*constants)
-    return tuple(constant.name for constant in constants)
-
-
-SHARED = named(
+SHARED = (
     Constant("dram_efficiency", "of peak", 0.89, 0.06, "device", "Of datasheet bandwidth, in a long stream.", 1),
     Constant("dram_ramp_us", "us", 0.3, 0.9, "device", "A stream this long gets half of that bandwidth."),
     Constant("l2_gbps_per_sm", "GB/s", 27, 0.35, "device", "L2 bandwidth for each SM, with all of them busy."),
@@ -45,9 +39,11 @@ class CostModel(Protocol):
     """Operators of one kind on one device, as arrays that hold no fitted constant."""
 
     #: The constants that `cost` reads.
-    reads: tuple[str, ...]
+    reads: ClassVar[tuple[Constant, ...]]
     #: The datasheet's limit, which no constants can beat.
     least_us: Array
+
+    def __init__(self, operators: Sequence[Any], device: Device, timer: Timer) -> None: ...
 
     def cost(self, c: Constants) -> Cost: ...
 

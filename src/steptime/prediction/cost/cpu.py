@@ -1,19 +1,20 @@
 """Kernels on a CPU, which has no waves to fill: its libraries repack operands, and its caches blur the roofline."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Stream
-from steptime.prediction.constants import Constant, Constants
-from steptime.prediction.cost.common import Array, Cost, Timer, named, smooth_max
+from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
 from steptime.prediction.cost.stream import ACCESS_CODES
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 
-_SHARED = named(
+_SHARED = (
     Constant("cpu_floor_us", "us", 3, 0.8, "device", "The shortest kernel on a CPU."),
     Constant("cpu_dram_speed", "ratio", 0.9, 0.3, "device", "Read bandwidth against the device file's."),
     Constant("cpu_cache_speed", "ratio", 2, 0.6, "device", "Cache bandwidth against DRAM's."),
@@ -35,7 +36,8 @@ def _memory_us(device: Device, c: Constants, moved: Array, cold: Array | float =
 
 
 class CpuGemmCost:
-    reads = _SHARED + named(
+    reads: ClassVar[tuple[Constant, ...]] = (
+        *_SHARED,
         Constant("cpu_gemm_speed", "ratio", 0.95, 0.3, "device", "fp32 matmul rate against the device file's."),
         Constant("cpu_gemm_half_speed", "ratio", 0.95, 0.5, "device", "The same for 16-bit formats."),
         Constant("cpu_pack_ratio", "ratio", 3, 0.7, "device", "Repacking the weights, against reading them."),
@@ -77,7 +79,8 @@ class CpuGemmCost:
 
 
 class CpuAttentionCost:
-    reads = _SHARED + named(
+    reads: ClassVar[tuple[Constant, ...]] = (
+        *_SHARED,
         Constant("cpu_attention_speed", "ratio", 0.7, 0.5, "device", "Attention's FLOP/s against a matmul's."),
         Constant("cpu_softmax_ns", "ns", 0.5, 0.8, "device", "One attention score."),
         Constant("cpu_attention_memory_ratio", "ratio", 1.5, 0.6, "device", "Moving q, k and v, against reading them."),
@@ -108,7 +111,8 @@ def _blocked_flops(op: FusedAttention) -> float:
 
 
 class CpuStreamCost:
-    reads = _SHARED + named(
+    reads: ClassVar[tuple[Constant, ...]] = (
+        *_SHARED,
         Constant("cpu_stream_ratio", "ratio", 1.2, 0.5, "device", "An elementwise kernel against reading its bytes."),
         Constant("cpu_strided_ratio", "ratio", 1.6, 0.6, "device", "The same for broadcasts, casts and copies."),
         Constant("cpu_reduction_ratio", "ratio", 1.6, 0.6, "device", "The same for norms, softmax and sums."),

@@ -1,17 +1,19 @@
 """Matrix multiplication: the best of several tilings in whole waves, against DRAM and the power limit."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.gemm import Gemm
-from steptime.prediction.constants import Constant, Constants
 from steptime.prediction.cost import common
-from steptime.prediction.cost.common import Array, Cost, Timer, named, smooth_max
+from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 
-_READS = common.SHARED + named(
+_READS = (
+    *common.SHARED,
     Constant("gemm_floor_us", "us", 2.4, 0.3, "device", "The shortest GEMM kernel."),
     Constant("gemm_efficiency", "of peak", 0.92, 0.06, "device", "Of an SM's tensor rate, in the main loop.", 1),
     Constant("gemm_fp32_efficiency", "of peak", 0.87, 0.08, "device", "The same without tensor cores.", 1),
@@ -60,7 +62,7 @@ _FP32_POWER_HEADROOM = 1.3
 class GemmCost:
     """Arrays are [tiling, operator] or [operator]."""
 
-    reads = _READS
+    reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, operators: Sequence[Gemm], device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer

@@ -1,17 +1,18 @@
 """Copies between pinned host memory and the device."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.collective import HostCopy
-from steptime.prediction.constants import Constant, Constants
-from steptime.prediction.cost.common import Cost, Timer, named
+from steptime.prediction.cost.common import Cost, Timer
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
 
 class HostCopyCost:
-    reads = named(
+    reads: ClassVar[tuple[Constant, ...]] = (
         Constant("host_copy_floor_us", "us", 8, 0.4, "host", "The shortest copy to or from the host."),
         Constant("host_copy_efficiency", "of peak", 0.72, 0.3, "host", "Of the host link's rate.", 1),
     )

@@ -1,16 +1,18 @@
 """Memory-bound kernels: a floor, plus one pass over the tensors."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from steptime.ops.stream import Stream
-from steptime.prediction.constants import Constant, Constants
 from steptime.prediction.cost import common
-from steptime.prediction.cost.common import Cost, Timer, named
+from steptime.prediction.cost.common import Cost, Timer
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
-_READS = common.SHARED + named(
+_READS = (
+    *common.SHARED,
     Constant("stream_floor_us", "us", 2.2, 0.3, "device", "The shortest elementwise kernel."),
     Constant(
         "stream_efficiency", "speedup", 0.97, 0.08, "device", "Elementwise bandwidth against a plain read's.", 1.05
@@ -24,7 +26,7 @@ ACCESS_CODES = {"contiguous": 0, "strided": 1, "reduction": 2}
 
 
 class StreamCost:
-    reads = _READS
+    reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, operators: Sequence[Stream], device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer

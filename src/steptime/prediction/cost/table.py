@@ -1,7 +1,6 @@
 """Prices many operators on one device at once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from steptime.ops.collective import Collective, HostCopy
 from steptime.ops.gemm import Gemm
 from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
-from steptime.prediction.constants import Constant, Constants, declare
 from steptime.prediction.cost.attention import AttentionCost
 from steptime.prediction.cost.collective import CollectiveCost
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer
@@ -18,14 +16,13 @@ from steptime.prediction.cost.cpu import CpuAttentionCost, CpuGemmCost, CpuStrea
 from steptime.prediction.cost.gemm import GemmCost
 from steptime.prediction.cost.host_copy import HostCopyCost
 from steptime.prediction.cost.stream import StreamCost
+from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 from steptime.spec.errors import SteptimeError
 
 SLOWDOWN = "kernel_slowdown"
-declare(Constant(SLOWDOWN, "ratio", 1, 0.04, "host", "Every kernel's time here against the same device elsewhere."))
 
-_Builder = Callable[[Sequence[Any], Device, Timer], CostModel]
-_GPU_MODELS: dict[type, _Builder] = {
+_GPU_MODELS: dict[type, type[CostModel]] = {
     Gemm: GemmCost,
     FusedAttention: AttentionCost,
     Stream: StreamCost,
@@ -33,6 +30,10 @@ _GPU_MODELS: dict[type, _Builder] = {
     HostCopy: HostCopyCost,
 }
 _CPU_MODELS = _GPU_MODELS | {Gemm: CpuGemmCost, FusedAttention: CpuAttentionCost, Stream: CpuStreamCost}
+CONSTANTS = (
+    Constant(SLOWDOWN, "ratio", 1, 0.04, "host", "Every kernel's time here against the same device elsewhere."),
+    *(constant for model in (*_GPU_MODELS.values(), *_CPU_MODELS.values()) for constant in model.reads),
+)
 
 
 class KernelTable:
@@ -72,10 +73,11 @@ class _Part:
 
     def __init__(self, model: CostModel) -> None:
         self.model = model
+        self._names = [constant.name for constant in model.reads]
         self._recent: dict[tuple[float, ...], Cost] = {}
 
     def cost(self, constants: Constants) -> Cost:
-        key = tuple(map(constants.__getitem__, self.model.reads))
+        key = tuple(map(constants.__getitem__, self._names))
         cost = self._recent.pop(key, None) or self.model.cost(constants)
         if len(self._recent) > 1:
             del self._recent[next(iter(self._recent))]
