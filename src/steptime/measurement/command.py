@@ -20,6 +20,7 @@ from steptime.spec.case import Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS
 from steptime.spec.result import Result, Status
+from steptime.spec.text import decode_output
 
 WALL_TIME = "total_ms"
 MAX_OUTPUT_BYTES = 64 * 2**20
@@ -152,7 +153,7 @@ def _is_number(value: Any) -> bool:
 
 def _tail(file: IO[bytes], limit: int) -> str:
     file.seek(max(file.seek(0, os.SEEK_END) - limit, 0))
-    return file.read().decode("utf-8-sig", errors="replace")
+    return decode_output(file.read())
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -1,14 +1,15 @@
 """Reads the TOML files that users write, each of which may state its format version."""
 
 import tomllib
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from io import BytesIO, TextIOWrapper
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from steptime.spec.errors import SteptimeError
+from steptime.spec.text import decode_text
 
 _MAX_FILE_BYTES = 2**24
+_PACKAGE = Path(__file__).parents[1]
 
 
 def read_toml(path: Path, what: str, version: int) -> dict[str, Any]:
@@ -16,14 +17,14 @@ def read_toml(path: Path, what: str, version: int) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise SteptimeError(f"{what} {path} is over {_MAX_FILE_BYTES // 2**20} MiB")
-        data = path.read_bytes()
-        # Windows PowerShell redirects output as UTF-16.
-        encoding = "utf-16" if data[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
-        document = tomllib.loads(TextIOWrapper(BytesIO(data), encoding).read())
+        # The package's own files are UTF-8, so predicting from the catalogue need not load a decoder.
+        is_shipped = path.is_relative_to(_PACKAGE)
+        text = path.read_text(encoding="utf-8") if is_shipped else decode_text(path.read_bytes(), path)
+        document = tomllib.loads(StringIO(text, newline=None).read())
     except OSError as error:
         raise SteptimeError(f"cannot read {what} {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise SteptimeError(f"{path} is not valid UTF-8 TOML: {error}") from None
+        raise SteptimeError(f"{path} is not valid TOML: {error}") from None
     stated = document.get("version", version)
     if stated == version:
         return document

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from steptime.spec.errors import SteptimeError
+from steptime.spec.text import decode_text
 
 T = TypeVar("T")
 
@@ -177,8 +178,7 @@ def load_mapping(path: Path) -> dict[Any, Any]:
         raise pickled
     if len(raw) > MAX_BYTES:
         raise SteptimeError(f"{path} is over 1 MiB, too large for a training config")
-    # Keys and the values that matter are ASCII, so a comment in a legacy encoding does no harm.
-    values = _parse(raw.decode(json.detect_encoding(raw), errors="replace"), path)
+    values = _parse(decode_text(raw, path), path)
     if not isinstance(values, dict) or not values:
         raise SteptimeError(f"{path} holds no settings; give a YAML or JSON training config")
     return values
