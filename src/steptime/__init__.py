@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from steptime.calibration.evaluate import Evaluation
     from steptime.calibration.fit import Calibration
     from steptime.callback import SteptimeCallback
-    from steptime.spec.case import Custom, Generate, Op, Train
+    from steptime.spec.case import Custom, Generate, Op, Serve, Train
     from steptime.spec.device import Device
     from steptime.spec.errors import SteptimeError
     from steptime.spec.fields import expand
@@ -45,6 +45,7 @@ __all__ = [
     "ModelSummary",
     "Op",
     "Result",
+    "Serve",
     "SteptimeCallback",
     "SteptimeError",
     "Train",
@@ -93,6 +94,7 @@ _HOMES = {
     "Generate": "spec.case",
     "Op": "spec.case",
     "Result": "spec.result",
+    "Serve": "spec.serve",
     "SteptimeCallback": "callback",
     "SteptimeError": "spec.errors",
     "Train": "spec.case",

@@ -27,6 +27,8 @@ def prepare(case: Case, device: Device | None = None) -> Job:
     """Raises `SteptimeError` for a case that cannot be predicted. `device` saves looking up `case.device` again."""
     if case.kind in ("kernel", "custom"):
         raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; kind is train, generate or op")
+    if case.kind == "serve":
+        raise SteptimeError("a serve case is tracked but cannot be predicted yet")
     device = device or load_device(case.device)
     if device.type == "cpu" and "precision" not in case.model_fields_set:
         case = case.replace(precision="fp32")

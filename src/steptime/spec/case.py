@@ -1,88 +1,30 @@
 """Cases: a workload on a device in a host.
 
-Each field is declared once, here. Flags, TOML keys, CSV columns and help texts are derived from the declaration.
+Each field is declared once. Flags, TOML keys, CSV columns and help texts are derived from the declaration.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from steptime.spec.errors import SteptimeError
-from steptime.spec.validation import explain_invalid, whole_number
+from steptime.spec.base_case import GPUS_PER_NODE as GPUS_PER_NODE
+from steptime.spec.base_case import MODEL_HELP, KvDtype, Positive
+from steptime.spec.base_case import BaseCase as BaseCase
+from steptime.spec.base_case import Count as Count
+from steptime.spec.base_case import Precision as Precision
+from steptime.spec.base_case import Quantization as Quantization
+from steptime.spec.serve import Serve as Serve
 
-GPUS_PER_NODE = 8
-
-# The upper bound keeps every product of sizes within a float's range.
-Count = Annotated[int, BeforeValidator(whole_number), Field(ge=1, le=10**18)]
-Positive = Annotated[float, Field(gt=0, le=1e18)]
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp-bf16", "amp-fp16", "mixed-bf16", "mixed-fp16", "fp8"]
 Phase = Literal["forward", "forward-backward", "step"]
 Sharding = Literal["ddp", "zero1", "zero2", "fsdp", "zero3"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "paged-adamw-8bit", "adafactor", "sgd"]
-Quantization = Literal["none", "int8", "int4", "fp8"]
-
-
-class BaseCase(BaseModel):
-    """What every kind of case has. A case is immutable; bad values raise `SteptimeError`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
-
-    name: str | None = Field(default=None, description="A label for the case.")
-    device: str | None = Field(default=None, description="A catalogue name, the driver's name, or a TOML file.")
-    host: str | None = Field(default=None, description="A label for the machine and its software.")
-    gpus: Count = Field(default=1, description="GPUs in all; for generation, the tensor-parallel size.")
-    nodes: Count | None = Field(default=None, description="Machines; by default one for each 8 GPUs.")
-    precision: Precision = Field(default="bf16", description="Number format; fp32 by default on a CPU.")
-    price: Annotated[float, Field(ge=0)] | None = Field(default=None, description="Dollars a GPU-hour.")
-
-    def __init__(self, **fields: Any) -> None:
-        try:
-            super().__init__(**fields)
-        except ValidationError as error:
-            owners = {kind: case_type.model_fields.keys() for kind, case_type in CASE_TYPES.items()}
-            raise SteptimeError(explain_invalid(error, type(self).__name__.lower(), owners)) from None
-
-    @model_validator(mode="after")
-    def _check_nodes(self) -> Self:
-        if self.nodes and self.gpus % self.nodes:
-            raise ValueError(f"{self.gpus} GPUs do not split evenly over {self.nodes} nodes; gpus counts all of them")
-        return self
-
-    @property
-    def node_count(self) -> int:
-        return self.nodes or -(-self.gpus // GPUS_PER_NODE)
-
-    def given(self) -> dict[str, Any]:
-        """The fields that were set, as opposed to defaulted."""
-        given = self.model_fields_set
-        return {name: value for name, value in self.__dict__.items() if name in given}
-
-    def replace(self, **fields: Any) -> Self:
-        """A validated copy with `fields` changed."""
-        return type(self)(**(self.given() | fields))
-
-    def with_defaults(self, **fields: Any) -> Self:
-        """A copy that takes `fields` wherever this case did not set them."""
-        return type(self)(**(fields | self.given()))
-
-    def effective(self) -> dict[str, Any]:
-        """The fields that apply to this case, defaults included, with `kind` first.
-
-        Two cases are the same workload exactly when these are equal, apart from `price`.
-        """
-        idle = self._idle_fields()
-        fields = {"kind": self.__dict__["kind"]} | self.__dict__ | {"nodes": self.node_count}
-        return {name: value for name, value in fields.items() if value is not None and name not in idle}
-
-    def _idle_fields(self) -> set[str]:
-        return set()
 
 
 class Train(BaseCase):
     """Training or fine-tuning with transformers and peft."""
 
     kind: Literal["train"] = "train"
-    model: str = Field(description="A catalogue name, a config.json or its folder, or a Hugging Face id.")
+    model: str = Field(description=MODEL_HELP)
     engine: Literal["transformers"] = Field(default="transformers", description="The training code.")
     method: Literal["full", "lora", "qlora"] = Field(default="full", description="Which weights train.")
     phase: Phase = Field(default="step", description="How much of a step is timed.")
@@ -146,7 +88,7 @@ class Generate(BaseCase):
     """Generation of a fixed batch."""
 
     kind: Literal["generate"] = "generate"
-    model: str = Field(description=Train.model_fields["model"].description)
+    model: str = Field(description=MODEL_HELP)
     engine: Literal["vllm", "sglang", "transformers", "native"] = Field(
         default="vllm", description="The inference engine; transformers by default when measuring."
     )
@@ -154,9 +96,7 @@ class Generate(BaseCase):
     prompt: Count = Field(default=512, description="Tokens in each prompt.")
     new_tokens: Count = Field(default=128, description="Tokens generated for each request.")
     quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
-    kv_dtype: Literal["fp32", "fp16", "bf16", "fp8"] | None = Field(
-        default=None, description="KV cache format; by default that of precision."
-    )
+    kv_dtype: KvDtype | None = Field(default=None, description="KV cache format; by default that of precision.")
     memory_utilization: float = Field(default=0.9, gt=0, le=1, description="Share of GPU memory that a server takes.")
     max_len: Count | None = Field(default=None, description="Longest request that a server must hold.")
     compile: bool = Field(default=False, description="Run under torch.compile (transformers and native).")
@@ -229,6 +169,13 @@ class Custom(_Named):
     kind: Literal["custom"] = "custom"
 
 
-Case = Train | Generate | Op | Kernel | Custom
-CASE_TYPES: dict[str, type[Case]] = {"train": Train, "generate": Generate, "op": Op, "kernel": Kernel, "custom": Custom}
+Case = Train | Generate | Serve | Op | Kernel | Custom
+CASE_TYPES: dict[str, type[Case]] = {
+    "train": Train,
+    "generate": Generate,
+    "serve": Serve,
+    "op": Op,
+    "kernel": Kernel,
+    "custom": Custom,
+}
 FIELD_NAMES = frozenset(name for case_type in CASE_TYPES.values() for name in case_type.model_fields)

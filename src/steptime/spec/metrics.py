@@ -8,6 +8,16 @@ class Metric(NamedTuple):
     better: Literal["lower", "higher"] | None
 
 
+#: For a loaded server, ttft_ms, tpot_ms and total_ms are means over requests, and these lie beside them.
+PERCENTILES = (50, 90, 95, 99)
+LATENCIES = ("ttft_ms", "tpot_ms", "total_ms")
+
+
+def percentile_metric(latency: str, percent: int) -> str:
+    """ttft_p99_ms for ttft_ms and 99."""
+    return f"{latency.removesuffix('_ms')}_p{percent}_ms"
+
+
 METRICS = {
     "time_us": Metric("us", "lower"),
     "step_ms": Metric("ms", "lower"),
@@ -15,6 +25,10 @@ METRICS = {
     "ttft_ms": Metric("ms", "lower"),
     "tpot_ms": Metric("ms", "lower"),
     "total_ms": Metric("ms", "lower"),
+    **{percentile_metric(latency, percent): Metric("ms", "lower") for latency in LATENCIES for percent in PERCENTILES},
+    "requests_per_s": Metric("requests/s", "higher"),
+    "max_requests_per_s": Metric("requests/s", "higher"),
+    "cost_per_million_tokens": Metric("$", "lower"),
     "hours": Metric("h", "lower"),
     "cost": Metric("$", "lower"),
     "params": Metric("count", None),
