@@ -1,18 +1,19 @@
 """Find the set-ups that are cheapest for their speed, within limits."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from steptime.api.confirm import confirmation
 from steptime.api.from_config import Config
-from steptime.planning.frontier import Plan
-from steptime.planning.limits import Duration, limits_of, positive
+from steptime.planning.limits import Duration, limits_of, positive, sequences
+from steptime.planning.plan import Plan
+from steptime.planning.planners import planner_for
 from steptime.planning.prices import FLAG, Prices, PriceSource, load_prices
-from steptime.planning.serving import plan_serving
-from steptime.planning.training import plan_training
+from steptime.planning.request import PlanRequest, split_workloads
 from steptime.prediction.profile import load_profile
-from steptime.spec.case import Generate, Train
+from steptime.spec.case import Case, Generate, Train
 from steptime.spec.errors import SteptimeError
-from steptime.spec.fields import choices
+from steptime.spec.fields import choices, parse_case
 from steptime.spec.paths import PathLike
 
 
@@ -21,7 +22,7 @@ def plan(
     *,
     deadline: Duration = None,
     budget: float | None = None,
-    global_batch: int | None = None,
+    global_batch: int | float | str | None = None,
     rate: float | None = None,
     max_ttft: Duration = None,
     max_tpot: Duration = None,
@@ -29,51 +30,83 @@ def plan(
     profile: PathLike | None = None,
     **fields: object,
 ) -> Plan:
-    """Search the fields that `workload` leaves unset. Each of `fields` overrides it, and a list bounds the search.
+    """Search the fields that `workload` leaves unset. Each of `fields` overrides it.
 
-    Training takes `deadline` and `global_batch`; generation takes `rate`, `max_ttft` and `max_tpot`.
+    A list for a choice, such as `gpus`, bounds the search. A list for a need, such as `prompt` or `model`, gives a plan
+    for each value, in `Plan.workloads`. Training takes `deadline` and `global_batch`; generation takes `rate`,
+    `max_ttft` and `max_tpot`.
     """
-    serves = isinstance(workload, Generate)
-    training = {"deadline": deadline, "global_batch": global_batch}
-    others = training if serves else {"rate": rate, "max_ttft": max_ttft, "max_tpot": max_tpot}
-    if stray := [name for name, value in others.items() if value is not None]:
-        raise SteptimeError(f"{stray[0]} does not apply to {'generation' if serves else 'training'}; remove it")
-    limits = limits_of(deadline, budget, max_ttft, max_tpot)
-    fields, notes = _fields(
-        workload, {name: value for name, value in fields.items() if value is not None}, global_batch
+    options = {
+        "deadline": deadline,
+        "global_batch": global_batch,
+        "rate": rate,
+        "max_ttft": max_ttft,
+        "max_tpot": max_tpot,
+    }
+    given = {name: value for name, value in fields.items() if value is not None}
+    needs = split_workloads(given)
+    merged = _merged(workload, given)
+    kind = "train" if isinstance(workload, Config) else workload.kind
+    planner = planner_for(_first_case(kind, merged))
+    if stray := [name for name, value in options.items() if value is not None and name not in planner.options]:
+        raise SteptimeError(f"{stray[0]} does not apply to {planner.subject}; remove it")
+    devices = [str(device) for device in choices("device", merged["device"])] if "device" in merged else None
+    shared = PlanRequest(
+        fields={},
+        limits=limits_of(deadline, budget, max_ttft, max_tpot),
+        prices=load_prices(workload.price if price is None and not isinstance(workload, Config) else price, devices),
+        profile=load_profile(profile),
+        global_batch=None if global_batch is None else sequences(global_batch),
+        rate=None if rate is None else positive("rate", rate),
+        workload_count=len(needs),
     )
-    devices = [str(device) for device in choices("device", fields["device"])] if "device" in fields else None
-    prices = load_prices(workload.price if price is None and not isinstance(workload, Config) else price, devices)
-    constants = load_profile(profile)
-    if serves:
-        found = plan_serving(fields, None if rate is None else positive("rate", rate), limits, prices, constants)
-    else:
-        found = plan_training(fields, global_batch, limits, prices, constants)
+    plans = []
+    for need in needs:
+        # A list of one keeps a comma in a value from starting a sweep.
+        own, notes = _fields(workload, given | {name: [value] for name, value in need.items()}, shared.global_batch)
+        found = planner.search(replace(shared, fields=own))
+        found = replace(found, notes=(*notes, *found.notes, *_price_notes(shared.prices, bool(devices))))
+        plans.append(_finished(found, workload, need))
+    return Plan.combine(plans)
+
+
+def _first_case(kind: str, fields: Mapping[str, object]) -> Case:
+    """Enough of a case to pick a planner by."""
+    first = {name: choices(name, fields[name])[0] for name in ("model", "engine") if name in fields}
+    return parse_case(first | {"kind": kind})
+
+
+def _finished(found: Plan, workload: Train | Generate | Config, need: Mapping[str, object]) -> Plan:
     if isinstance(workload, Config):
         found = replace(found, choices=[workload.qualify(choice) for choice in found.choices])
-    commands, remarks = confirmation(found.best.case) if found.best else ([], [])
-    return replace(
-        found, notes=(*notes, *found.notes, *_price_notes(prices, bool(devices)), *remarks), commands=tuple(commands)
-    )
+    shown = found.best or found.closest
+    assert shown is not None
+    commands, remarks = confirmation(shown.case) if found.best else ([], [])
+    label = {name: getattr(shown.case, name) for name in need}
+    return replace(found, notes=(*found.notes, *remarks), commands=tuple(commands), workload=label)
+
+
+def _merged(workload: Train | Generate | Config, given: dict[str, object]) -> dict[str, object]:
+    if isinstance(workload, Config):
+        return workload.merged(**given)
+    own = {name: [value] for name, value in workload.given().items() if value is not None and name != "price"}
+    return {**own, **given}
 
 
 def _fields(
     workload: Train | Generate | Config, given: dict[str, object], global_batch: int | None
 ) -> tuple[dict[str, object], list[str]]:
+    fields = _merged(workload, given)
     if not isinstance(workload, Config):
-        own = {name: [value] for name, value in workload.given().items() if value is not None and name != "price"}
-        return {**own, **given}, []
-    fields = workload.merged(**given)
+        return fields, []
     notes = ["The config's settings are kept; a list, as in --sharding ddp,fsdp, opens one to the search."]
     if workload.max_steps and not {"tokens", "samples"} & fields.keys():
         # The job must be one size for all choices, and max_steps alone would grow it with the GPU count.
         split = {"gpus": 1, "nodes": 1, "batch": global_batch, "accumulation": 1} if global_batch else {}
-        first = workload.cases(**given | split)[0]
+        (first,) = workload.cases(**{name: choices(name, value)[:1] for name, value in (given | split).items()})
         fields["tokens"] = first.tokens
-        sequences = first.gpus * first.batch * first.accumulation
-        notes.append(
-            f"The job is {workload.max_steps:,} steps of {sequences:,} sequences; --tokens gives another size."
-        )
+        step = first.gpus * first.batch * first.accumulation
+        notes.append(f"The job is {workload.max_steps:,} steps of {step:,} sequences; --tokens gives another size.")
     if global_batch is not None:
         fields = {
             name: value for name, value in fields.items() if name in given or name not in ("batch", "accumulation")

@@ -54,12 +54,15 @@ def train(
         str | None, _limit("The longest that the job may take, such as 90m, 12h or 2d.", "TIME")
     ] = None,
     budget: Annotated[float | None, _limit("The most that the job may cost.", "DOLLARS")] = None,
-    global_batch: Annotated[int | None, _limit("Sequences in one optimizer step, over all GPUs.", "N")] = None,
+    global_batch: Annotated[str | None, _limit("Sequences in one optimizer step, over all GPUs.", "N")] = None,
     price: PriceOption = None,
     profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Search device, gpus, batch, accumulation, sharding and checkpointing. A field that you give is fixed."""
+    """Search device, gpus, batch, accumulation, sharding and checkpointing. A field that you give is fixed.
+
+    A list of models, lengths or job sizes gets a plan for each.
+    """
     workload: Train | Config
     if from_config:
         workload = read_and_report(from_config)
@@ -84,7 +87,10 @@ def generate(
     profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Search device, gpus, batch, quantization and replicas. A field that you give is fixed."""
+    """Search device, gpus, batch, quantization and replicas. A field that you give is fixed.
+
+    A list of models, lengths or job sizes gets a plan for each.
+    """
     limits = {"rate": rate, "max_ttft": max_ttft, "max_tpot": max_tpot, "budget": budget}
     _answer(Generate(model=model), format, model=model, price=price, profile=profile, **limits, **fields)
 
@@ -95,5 +101,4 @@ def _answer(workload: "Train | Generate | Config", format: Format, **arguments: 
 
     found = plan(workload, **arguments)
     write_plan(found, format)
-    if found.best:
-        warn(found.best.warnings)
+    warn(warning for each in found.workloads if each.best for warning in each.best.warnings)

@@ -6,31 +6,13 @@ from dataclasses import dataclass, field
 from math import inf
 
 from steptime.planning.limits import Limits, excess
+from steptime.planning.plan import Plan
+from steptime.spec.case import Case
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
 # Errors on one device largely cancel between two of its set-ups, so their intervals overstate the doubt.
 SAME_DEVICE_MARGIN = 0.05
-
-
-@dataclass(frozen=True)
-class Plan:
-    #: Those that fit, meet the limits, and that no other beats on both cost and time. Cheapest first.
-    choices: list[Result]
-    limits: Limits
-    #: A set-up whose cost is too close to the winner's to call.
-    rival: Result | None = None
-    #: With no choices: the metrics whose limits cannot be met (or "memory"), and the nearest miss.
-    binding: tuple[str, ...] = ()
-    closest: Result | None = None
-    #: What the search assumed, one sentence each.
-    notes: tuple[str, ...] = ()
-    #: Shell commands that would confirm the winner on real hardware.
-    commands: tuple[str, ...] = ()
-
-    @property
-    def best(self) -> Result | None:
-        return self.choices[0] if self.choices else None
 
 
 @dataclass
@@ -46,6 +28,9 @@ class Search:
     nearest_oom: Result | None = None
     #: Why a device could not be predicted, by its name.
     errors: dict[str, str] = field(default_factory=dict)
+    #: The most GPUs in any set-up that was judged.
+    most_gpus: int = 0
+    _judged_devices: set[str | None] = field(default_factory=set)
     _front: list[Result] = field(default_factory=list)
     #: Of the set-ups that are fast enough: the cheapest, and the cheapest on another device.
     _cheapest: list[Result] = field(default_factory=list)
@@ -53,18 +38,32 @@ class Search:
     def add(self, results: Iterable[Result]) -> None:
         results = list(results)
         self.fitting += results
+        for result in results:
+            self.note_judged(result.case)
         # A result that breaks a limit on another metric must not hide those that it beats.
         others = {metric: limit for metric, limit in self.limits.items() if metric not in ("cost", self.time_metric)}
         self._front = pareto(
             self._front + [result for result in results if excess(result, others) <= 1], self.time_metric
         )
-        speed = {metric: limit for metric, limit in self.limits.items() if metric != "cost"}
-        fast = sorted((r for r in self._cheapest + results if excess(r, speed) <= 1), key=lambda r: r.metrics["cost"])
+        fast = sorted(filter(self.is_fast_enough, self._cheapest + results), key=lambda result: result.metrics["cost"])
         self._cheapest = fast[:1] + [result for result in fast if result.case.device != fast[0].case.device][:1]
 
     def miss(self, result: Result) -> None:
         """Note a result that does not fit."""
+        self.note_judged(result.case)
         self.nearest_oom = max(result, self.nearest_oom or result, key=headroom)
+
+    def note_judged(self, case: Case) -> None:
+        self._judged_devices.add(case.device)
+        self.most_gpus = max(self.most_gpus, case.gpus)
+
+    def is_fast_enough(self, result: Result) -> bool:
+        return all(result.metrics.get(metric, 0) <= limit for metric, limit in self.limits.items() if metric != "cost")
+
+    @property
+    def cost_to_beat(self) -> float:
+        """The cost of the cheapest set-up so far that fits and is fast enough."""
+        return self._cheapest[0].metrics["cost"] if self._cheapest else inf
 
     def beats(self, least_cost: float, least_time: float) -> bool:
         """Whether something already seen is better than anything within these lower bounds, and no rival lies there."""
@@ -78,8 +77,7 @@ class Search:
     def plan(self, notes: Sequence[str]) -> Plan:
         if not self.fitting and not self.nearest_oom:
             raise SteptimeError(next(iter(self.errors.values())))
-        answered = {result.case.device for result in self.fitting}
-        skipped = {device: reason for device, reason in self.errors.items() if device not in answered}
+        skipped = {device: reason for device, reason in self.errors.items() if device not in self._judged_devices}
         if skipped:
             notes = [*notes, f"Left out {', '.join(sorted(skipped))} ({skipped[min(skipped)]})."]
         if choices := [result for result in self._front if excess(result, self.limits) <= 1]:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta
 
+from pydantic import TypeAdapter, ValidationError
+
+from steptime.spec.case import Count
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
@@ -11,12 +14,14 @@ from steptime.spec.result import Result
 Limits = Mapping[str, float]
 Duration = str | timedelta | None
 
+MAX_GLOBAL_BATCH = 10**7
 _SECONDS = {
     "ms": 1e-3,
-    **dict.fromkeys(("s", "sec"), 1),
-    **dict.fromkeys(("m", "min"), 60),
-    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
 }
 _PART = r"(\d+(?:\.\d+)?(?:e[+-]?\d+)?|\.\d+)\s*([a-z]+)\s*"
 
@@ -46,6 +51,19 @@ def positive(name: str, value: float) -> float:
     if not 0 < value <= 1e15:
         raise SteptimeError(f"{name} must lie above 0 and below 1e15, not {value:g}")
     return value
+
+
+def sequences(global_batch: int | float | str) -> int:
+    """A global batch, written as any other count is."""
+    try:
+        count = TypeAdapter(Count).validate_python(global_batch)
+    except ValidationError:
+        count = 0
+    if not 1 <= count <= MAX_GLOBAL_BATCH:
+        raise SteptimeError(
+            f"global-batch counts sequences, from 1 to {MAX_GLOBAL_BATCH:,}; it cannot be {global_batch!r}"
+        )
+    return int(count)
 
 
 def excess(result: Result, limits: Limits, suffix: str = "") -> float:

@@ -1,16 +1,17 @@
 """Searches device, tensor parallelism, batch, quantisation and replicas for generation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import ceil, inf
 
 from steptime.graph.inference.server import EARLIER_WAVES
-from steptime.planning.frontier import Plan, Search
+from steptime.planning.frontier import Search
 from steptime.planning.limits import Limits, excess
-from steptime.planning.prices import Prices
+from steptime.planning.plan import Plan
 from steptime.planning.queueing import Latency, Server, fewest_replicas, latency
-from steptime.planning.space import axis, sizes_of, starting_cases
+from steptime.planning.request import PlanRequest
+from steptime.planning.space import axis, check_size, given_size_cap, searched_fields, sizes_of, starting_cases
 from steptime.prediction.job import Job, prepare
 from steptime.prediction.memory import verdict
 from steptime.prediction.predictor import predict_jobs
@@ -23,6 +24,8 @@ from steptime.spec.models.load import load_architecture
 from steptime.spec.result import Cell, Result
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
+#: Tried on a device only while nothing smaller fits and meets the limits, since they span nodes.
+MULTI_NODE_SIZES = (16, 32, 64, 128)
 BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 #: Without a rate, hours and cost are for this many new tokens.
 JOB_TOKENS = 10**6
@@ -33,40 +36,62 @@ _SIZES = ("params", "peak_memory_bytes", "reserved_memory_bytes", "kv_tokens", "
 _LATENCIES = ("ttft_ms", "tpot_ms")
 
 
-def plan_serving(
-    fields: Mapping[str, object], rate: float | None, limits: Limits, prices: Prices, profile: Profile
-) -> Plan:
-    starts, batches = (
-        starting_cases(Generate, fields, _SEARCHED, prices),
-        sorted(axis(Generate, fields, "batch", BATCHES)),
-    )
+def plan_serving(request: PlanRequest) -> Plan:
+    fields, rate = request.fields, request.rate
+    sizes, batches = sizes_of(fields, TENSOR_PARALLEL_SIZES), sorted(axis(Generate, fields, "batch", BATCHES))
+    formats = axis(Generate, fields, "quantization", ("none", "int8", "int4"))
+    check_size(request, _SEARCHED, {"gpus": len(sizes), "batch": len(batches), "quantization": len(formats)})
+    starts = sorted(starting_cases(Generate, request, _SEARCHED), key=lambda start: -_flops_per_dollar(start))
     if rate and (eager := next((start for start in starts if not start.is_server), None)):
         raise SteptimeError(f"a rate needs continuous batching, which {eager.engine} lacks; use engine vllm or sglang")
-    search, sizes = Search("total_ms", limits), sizes_of(fields, TENSOR_PARALLEL_SIZES)
-    for start in sorted(starts, key=lambda start: -_flops_per_dollar(start)):
-        device = load_device(start.device)
-        formats = axis(Generate, fields, "quantization", _quantizations(start, device))
-        layouts = [
-            start.replace(gpus=gpus, nodes=nodes, quantization=each) for (gpus, nodes), each in product(sizes, formats)
-        ]
-        for probe in predict_jobs(list(_prepared(layouts, device, search)), profile):
-            if not probe.fits:
-                search.miss(_with_headroom(probe, device))
-                continue
-            least_ms = probe.metrics["total_ms"]
-            if hopeful := [
-                size for size in batches if not search.beats(_least_cost(probe, device, size, rate), least_ms)
-            ]:
-                _search_batches(probe, device, hopeful, rate, search, profile)
-    return search.plan([_job_in_words(rate)])
+    search = Search("total_ms", request.limits)
+    unmet = [start for start in starts if not _search_sizes(start, sizes, batches, request, search)]
+    given_cap = given_size_cap(fields, sizes)
+    for start in () if given_cap else unmet:
+        for gpus in MULTI_NODE_SIZES:
+            one_replica_costs_more = rate and gpus * (start.price or 0) >= search.cost_to_beat
+            if one_replica_costs_more or _search_sizes(start, [(gpus, None)], batches, request, search):
+                break
+    plan = search.plan([_job_in_words(rate)])
+    caps = [given_cap or f"Tensor parallelism over up to {search.most_gpus} GPUs was searched; --gpus sets others."]
+    if "batch" not in fields and plan.best and _case(plan.best).batch == BATCHES[-1]:
+        caps.append(f"The winner has the largest batch searched, {BATCHES[-1]}; a larger --batch may cost less.")
+    return replace(plan, caps=tuple(caps), searched=searched_fields(request, _SEARCHED))
+
+
+def _search_sizes(
+    start: Generate,
+    sizes: Sequence[tuple[int, int | None]],
+    batches: Sequence[int],
+    request: PlanRequest,
+    search: Search,
+) -> bool:
+    """Returns whether there is no call for more GPUs: a set-up will do, or would but that it loses to another."""
+    device, rate, seen = load_device(start.device), request.rate, len(search.fitting)
+    formats = axis(Generate, request.fields, "quantization", _quantizations(start, device))
+    layouts = [
+        start.replace(gpus=gpus, nodes=nodes, quantization=each) for (gpus, nodes), each in product(sizes, formats)
+    ]
+    beaten = False
+    for probe in predict_jobs(list(_prepared(layouts, device, search)), request.profile):
+        if not probe.fits:
+            search.miss(_with_headroom(probe, device))
+            continue
+        search.note_judged(probe.case)
+        least_ms = probe.metrics["total_ms"]
+        if hopeful := [size for size in batches if not search.beats(_least_cost(probe, device, size, rate), least_ms)]:
+            _search_batches(probe, device, hopeful, rate, search, request.profile)
+        else:
+            beaten = True
+    return beaten or any(map(search.is_fast_enough, search.fitting[seen:]))
 
 
 def _job_in_words(rate: float | None) -> str:
     if rate is None:
         return "Cost is for a million new tokens, in batches that start together; --rate plans for steady traffic."
     return (
-        f"Cost is for an hour of {rate:g} requests a second on all replicas. Latencies are means, with queueing and"
-        " with prefill's share of the GPU; batch is the most requests that a replica runs at once."
+        f"Cost is for an hour of {rate:g} requests a second on all replicas. Latencies are means, with queueing;"
+        " batch is the most requests that a replica runs at once."
     )
 
 

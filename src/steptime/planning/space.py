@@ -1,14 +1,19 @@
-"""Splits the user's fields into those that a search walks itself and the cases that it starts from."""
+"""The grid that a search walks: the values of each field, the cases that it starts from, and the limit on its size."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, TypeVar
 
-from steptime.planning.prices import Prices
-from steptime.spec.case import GPUS_PER_NODE, Generate, Train
+from steptime.planning.request import PlanRequest, listed
+from steptime.spec.case import GPUS_PER_NODE, BaseCase, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, expand
 
-Workload = TypeVar("Workload", Train, Generate)
+Workload = TypeVar("Workload", bound=BaseCase)
+
+# A set-up takes a fraction of a millisecond. Most devices are ruled out by a bound, so they count for less.
+MAX_SETUPS_PER_DEVICE = 5_000
+MAX_SETUPS = 400_000
 
 
 def axis(case_type: type[Workload], fields: Mapping[str, object], name: str, default: Sequence[Any]) -> list[Any]:
@@ -27,6 +32,7 @@ def sizes_of(fields: Mapping[str, object], default: Sequence[int]) -> list[tuple
         return [(gpus, None) for gpus in counts]
     # A count of nodes is checked as a count of GPUs, which needs no other field to agree with it.
     node_counts = axis(Train, {"gpus": choices("nodes", fields["nodes"])}, "gpus", ())
+    _refuse_above(MAX_SETUPS_PER_DEVICE, {"gpus": len(counts), "nodes": len(node_counts)})
     if "gpus" not in fields:
         return [(nodes * each, nodes) for nodes in node_counts for each in default if each <= GPUS_PER_NODE]
     if sizes := [(gpus, nodes) for gpus in counts for nodes in node_counts if gpus % nodes == 0]:
@@ -34,15 +40,44 @@ def sizes_of(fields: Mapping[str, object], default: Sequence[int]) -> list[tuple
     raise SteptimeError(f"{counts[0]} GPUs do not split evenly over {node_counts[0]} nodes; gpus counts all of them")
 
 
-def starting_cases(
-    case_type: type[Workload], fields: Mapping[str, object], searched: Sequence[str], prices: Prices
-) -> list[Workload]:
+def given_size_cap(fields: Mapping[str, object], sizes: Sequence[tuple[int, int | None]]) -> str | None:
+    """In words, the bound that the user put on the GPU count. None if there is none, and a search may widen."""
+    if not (names := [name for name in ("gpus", "nodes") if name in fields]):
+        return None
+    return f"The {' and '.join(names)} given cap the GPU count at {max(gpus for gpus, _ in sizes):,}."
+
+
+def check_size(request: PlanRequest, searched: Sequence[str], counts: Mapping[str, int]) -> None:
+    """Refuse a grid that would take minutes. `counts` has the number of values on each of the planner's own axes."""
+    others = {name: len(values) for name, values in _other_lists(request, searched).items()}
+    per_device = {"workloads": request.workload_count, **others, **counts}
+    _refuse_above(MAX_SETUPS_PER_DEVICE, per_device)
+    _refuse_above(MAX_SETUPS, {"devices": len(request.prices.hourly), **per_device})
+
+
+def searched_fields(request: PlanRequest, searched: Sequence[str]) -> tuple[str, ...]:
+    """The planner's own axes, and the other fields for which the user gave a list."""
+    return ("device", *searched, *_other_lists(request, searched))
+
+
+def starting_cases(case_type: type[Workload], request: PlanRequest, searched: Sequence[str]) -> list[Workload]:
     """A case for each device and each combination of the fields that are not in `searched`."""
-    rest = {name: value for name, value in fields.items() if name not in (*searched, "device", "nodes")}
+    rest = {name: value for name, value in request.fields.items() if name not in (*searched, "device", "nodes")}
     cases = expand(**rest | {"kind": case_type.model_fields["kind"].default})
     return [
         case.replace(device=device, price=price)
         for case in cases
         if isinstance(case, case_type)
-        for device, price in prices.hourly.items()
+        for device, price in request.prices.hourly.items()
     ]
+
+
+def _other_lists(request: PlanRequest, searched: Sequence[str]) -> dict[str, list[object]]:
+    own = (*searched, "device", "nodes")
+    return listed({name: value for name, value in request.fields.items() if name not in own})
+
+
+def _refuse_above(limit: int, counts: Mapping[str, int]) -> None:
+    if (size := prod(counts.values())) > limit:
+        factors = " x ".join(f"{count:,} {name}" for name, count in counts.items() if count > 1)
+        raise SteptimeError(f"the search has {size:,} set-ups ({factors}), and the limit is {limit:,}; shorten a list")

@@ -1,105 +1,106 @@
 """Searches device, GPU count, micro-batch, accumulation, sharding and checkpointing for a training job.
 
 The frontier is that of the whole grid. Two facts spare most of it: memory grows with the micro-batch, and no set-up
-gets more from a GPU than its forward and backward passes alone would.
+gets more from a GPU than its forward and backward passes alone would. A device on which nothing in the grid fits or
+meets the deadline is then tried in larger numbers, for as long as it could still win.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
-from math import isqrt
 
-from steptime.planning.frontier import Plan, Search
-from steptime.planning.limits import Limits
-from steptime.planning.prices import Prices
-from steptime.planning.space import axis, sizes_of, starting_cases
+from steptime.planning.frontier import Search
+from steptime.planning.plan import Plan
+from steptime.planning.request import PlanRequest, listed
+from steptime.planning.space import given_size_cap, searched_fields, sizes_of, starting_cases
+from steptime.planning.training_grid import (
+    DEFAULT_GLOBAL_BATCH,
+    GPU_COUNTS,
+    MAX_GPUS,
+    SEARCHED,
+    TrainingGrid,
+    further_counts,
+    grid_of,
+)
 from steptime.prediction.job import Job, prepare
 from steptime.prediction.memory import verdict
 from steptime.prediction.predictor import predict_jobs
 from steptime.prediction.profile import Profile
 from steptime.spec.case import Train
 from steptime.spec.device import load_device
-from steptime.spec.errors import SteptimeError
+from steptime.spec.errors import SteptimeError, either
+from steptime.spec.fields import choices
 from steptime.spec.result import Result
 
-GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
-MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
-# zero1 saves less memory than zero2 for about the same traffic, and zero3 is DeepSpeed's fsdp.
-SHARDINGS = ("ddp", "zero2", "fsdp")
-DEFAULT_GLOBAL_BATCH = 128
 DEFAULT_TOKENS = 10**9
-MAX_GLOBAL_BATCH = 10**7
-_SEARCHED = ("gpus", "batch", "accumulation", "sharding", "checkpointing")
 
 
-@dataclass(frozen=True)
-class _Grid:
-    #: For each count of GPUs and nodes, its pairs of micro-batch and accumulation, smallest micro-batch first.
-    splits: dict[tuple[int, int | None], list[tuple[int, int]]]
-    shardings: list[str]
-    checkpointings: list[bool]
-
-
-def plan_training(
-    fields: Mapping[str, object], global_batch: int | None, limits: Limits, prices: Prices, profile: Profile
-) -> Plan:
-    notes = []
-    if "tokens" not in fields and "samples" not in fields:
-        if limits:
-            raise SteptimeError("a deadline or a budget needs the job's size; give --tokens, or --samples and --epochs")
-        fields = {name: value for name, value in fields.items() if name != "epochs"} | {"tokens": DEFAULT_TOKENS}
-        notes.append("Time and cost are for a billion tokens; give --tokens or --samples for your job's.")
-    if global_batch is None:
-        notes.append(
-            "With accumulation fixed, the global batch differs between choices; --global-batch keeps it."
-            if "accumulation" in fields
-            else f"Each step gathers at least {DEFAULT_GLOBAL_BATCH} sequences; set your own with --global-batch."
+def plan_training(request: PlanRequest) -> Plan:
+    request, notes = _with_job_size(request)
+    notes += _assumptions(request)
+    sizes = sizes_of(request.fields, GPU_COUNTS)
+    given_cap = given_size_cap(request.fields, sizes)
+    grid = grid_of(request, sizes)
+    wider = grid_of(request, [] if given_cap else [(gpus, None) for gpus in further_counts(request.global_batch)])
+    if not grid.splits and not wider.splits:
+        raise SteptimeError(
+            f"no gpus x batch x accumulation among those given makes a global batch of {request.global_batch};"
+            " free one of them"
         )
-    if fields.get("method") == "lora" and not {"autocast", "precision"} & fields.keys():
-        notes.append("Adapters multiply in fp32; add --autocast if you train with Trainer's bf16=True.")
-    grid, search = _grid(fields, global_batch), Search("hours", limits)
-    batches, bounded = sorted({batch for pairs in grid.splits.values() for batch, _ in pairs}), []
-    for start in starting_cases(Train, fields, _SEARCHED, prices):
+    search = Search("hours", request.limits)
+    batches = sorted({batch for pairs in (*grid.splits.values(), *wider.splits.values()) for batch, _ in pairs})
+    bounded = []
+    for start in starting_cases(Train, request, SEARCHED):
         try:
-            bounded.append((start, _least_gpu_hours(start, batches, profile)))
+            bounded.append((start, _least_gpu_hours(start, batches, request.profile)))
         except SteptimeError as error:
             search.errors.setdefault(str(start.device), str(error))
     # The likely winners go first, since they rule out the most.
-    for start, gpu_hours in sorted(bounded, key=lambda pair: min(pair[1].values()) * (pair[0].price or 0)):
-        _search_device(start, _promising(grid, start.price or 0, gpu_hours, search), search, profile)
-    return search.plan(notes)
+    bounded.sort(key=lambda pair: _least_cost(*pair))
+    unmet = []
+    for start, gpu_hours in bounded:
+        if not _search_device(start, _promising(grid, start, gpu_hours, search), search, request.profile):
+            unmet.append((start, gpu_hours))
+    for start, gpu_hours in unmet:
+        _widen(start, wider, gpu_hours, search, request.profile)
+    plan = search.plan(notes)
+    caps = [given_cap or _size_cap(request, plan, search.most_gpus), *_other_caps(request, plan)]
+    return replace(plan, caps=tuple(caps), searched=searched_fields(request, SEARCHED))
 
 
-def _grid(fields: Mapping[str, object], global_batch: int | None) -> _Grid:
-    if global_batch is not None and not 1 <= global_batch <= MAX_GLOBAL_BATCH:
-        raise SteptimeError(
-            f"global-batch counts sequences, from 1 to {MAX_GLOBAL_BATCH:,}; it cannot be {global_batch}"
+def _with_job_size(request: PlanRequest) -> tuple[PlanRequest, list[str]]:
+    if "tokens" in request.fields or "samples" in request.fields:
+        return request, []
+    if request.limits:
+        raise SteptimeError("a deadline or a budget needs the job's size; give --tokens, or --samples and --epochs")
+    fields = {name: value for name, value in request.fields.items() if name != "epochs"} | {"tokens": DEFAULT_TOKENS}
+    note = "Time and cost are for a billion tokens; give --tokens or --samples for your job's."
+    return replace(request, fields=fields), [note]
+
+
+def _assumptions(request: PlanRequest) -> Iterator[str]:
+    fields = request.fields
+    if request.global_batch is None and "accumulation" in fields:
+        yield "With accumulation fixed, the global batch differs between choices; --global-batch keeps it."
+    elif request.global_batch is None:
+        yield f"Each step gathers at least {DEFAULT_GLOBAL_BATCH} sequences; set your own with --global-batch."
+    if "lora" in choices("method", fields.get("method")) and not {"autocast", "precision"} & fields.keys():
+        yield "Adapters multiply in fp32; add --autocast if you train with Trainer's bf16=True."
+
+
+def _size_cap(request: PlanRequest, plan: Plan, most_gpus: int) -> str:
+    if plan.best is None and request.global_batch and request.global_batch < MAX_GPUS:
+        return (
+            f"The GPU count must divide the global batch of {request.global_batch:,}, and went up to {most_gpus:,};"
+            " a larger --global-batch allows more."
         )
-    batches, accumulations = (axis(Train, fields, name, ()) for name in ("batch", "accumulation"))
-    splits = {
-        size: pairs
-        for size in sizes_of(fields, GPU_COUNTS)
-        if (pairs := sorted(_splits(size[0], batches, accumulations, global_batch)))
-    }
-    if not splits:
-        raise SteptimeError(
-            f"no gpus x batch x accumulation among those given makes a global batch of {global_batch}; free one of them"
-        )
-    return _Grid(
-        splits, axis(Train, fields, "sharding", SHARDINGS), axis(Train, fields, "checkpointing", (False, True))
-    )
+    return f"GPU counts up to {most_gpus:,} were searched; --gpus sets others."
 
 
-def _splits(gpus: int, batches: list[int], accumulations: list[int], global_batch: int | None) -> list[tuple[int, int]]:
-    if global_batch is None and accumulations:
-        return list(product(batches or MICRO_BATCHES, accumulations))
-    if global_batch is None:
-        batches = batches or [batch for batch in MICRO_BATCHES if batch == 1 or gpus * batch <= DEFAULT_GLOBAL_BATCH]
-        return [(batch, -(-DEFAULT_GLOBAL_BATCH // (gpus * batch))) for batch in batches]
-    share, rest = divmod(global_batch, gpus)
-    small = [] if rest else [divisor for divisor in range(1, isqrt(share) + 1) if share % divisor == 0]
-    pairs = {pair for divisor in small for pair in ((divisor, share // divisor), (share // divisor, divisor))}
-    return [(b, a) for b, a in pairs if (not batches or b in batches) and (not accumulations or a in accumulations)]
+def _other_caps(request: PlanRequest, plan: Plan) -> Iterator[str]:
+    savers = [name for name in ("method", "offload", "optimizer", "loss") if name not in listed(request.fields)]
+    if plan.binding == ("memory",) and savers:
+        yield f"Another {either(savers)} may save memory; a list, such as --loss plain,fused, is searched."
 
 
 def _least_gpu_hours(start: Train, batches: Sequence[int], profile: Profile) -> dict[int, float]:
@@ -117,7 +118,22 @@ def _least_gpu_hours(start: Train, batches: Sequence[int], profile: Profile) -> 
     }
 
 
-def _promising(grid: _Grid, price: float, gpu_hours: Mapping[int, float], search: Search) -> _Grid:
+def _least_cost(start: Train, gpu_hours: Mapping[int, float]) -> float:
+    return min(gpu_hours.values()) * (start.price or 0)
+
+
+def _widen(start: Train, wider: TrainingGrid, gpu_hours: Mapping[int, float], search: Search, profile: Profile) -> None:
+    """Try further GPU counts, fewest first, until one will do. More than that would only cost more."""
+    for size, pairs in wider.splits.items():
+        if _least_cost(start, gpu_hours) >= search.cost_to_beat:
+            return
+        one_size = _promising(replace(wider, splits={size: pairs}), start, gpu_hours, search)
+        if _search_device(start, one_size, search, profile):
+            return
+
+
+def _promising(grid: TrainingGrid, start: Train, gpu_hours: Mapping[int, float], search: Search) -> TrainingGrid:
+    price = start.price or 0
     splits = {
         size: [pair for pair in pairs if not search.beats(gpu_hours[pair[0]] * price, gpu_hours[pair[0]] / size[0])]
         for size, pairs in grid.splits.items()
@@ -125,7 +141,8 @@ def _promising(grid: _Grid, price: float, gpu_hours: Mapping[int, float], search
     return replace(grid, splits=splits)
 
 
-def _search_device(start: Train, grid: _Grid, search: Search, profile: Profile) -> None:
+def _search_device(start: Train, grid: TrainingGrid, search: Search, profile: Profile) -> bool:
+    """Returns whether any set-up fits and meets the deadline."""
     device, given = load_device(start.device), start.given()
     fitting: list[Job] = []
     too_large: list[tuple[float, Job]] = []
@@ -143,15 +160,18 @@ def _search_device(start: Train, grid: _Grid, search: Search, profile: Profile) 
                 except SteptimeError as error:
                     search.errors.setdefault(str(start.device), str(error))
                     break
+                search.note_judged(job.case)
                 if (memory := verdict(job)).fits:
                     fitting.append(job)
                 else:
                     too_large.append((memory.metrics["reserved_memory_bytes"], job))
                     overflowed.add(accumulation > 1)
-    search.add(_annotated(result, device.memory_bytes) for result in predict_jobs(fitting, profile))
+    results = [_annotated(result, device.memory_bytes) for result in predict_jobs(fitting, profile)]
+    search.add(results)
     if too_large and not search.fitting:
         (nearest,) = predict_jobs([min(too_large, key=lambda pair: pair[0])[1]], profile)
         search.miss(_annotated(nearest, device.memory_bytes))
+    return any(map(search.is_fast_enough, results))
 
 
 def _annotated(result: Result, memory_bytes: int) -> Result:

@@ -1,12 +1,13 @@
-"""A plan: the few choices worth having, what is in doubt, and how to confirm the winner."""
+"""A plan: the winner or the verdict, the few choices worth having, how to confirm the winner, and what was assumed."""
 
 import sys
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from steptime.planning.frontier import Plan, headroom
+from steptime.planning.frontier import headroom
 from steptime.planning.limits import excess
+from steptime.planning.plan import Plan
 from steptime.reporting.results import describe, split_fields
 from steptime.reporting.tables import Format, console, markdown_table, narrowed, shown, terminal_table, write_rows
 from steptime.reporting.text import markdown_text, printable
@@ -21,39 +22,80 @@ _SAFER = 0.9
 _LIMIT_NAMES = {"hours": "deadline", "cost": "budget", "ttft_ms": "TTFT limit", "tpot_ms": "TPOT limit"}
 _HEADINGS = {"hours": "time", "ttft_ms": "ttft", "tpot_ms": "tpot", "accumulation": "accum", "checkpointing": "ckpt"}
 _HEADINGS |= {"quantization": "quant", "sharding": "shard"}
-_SEARCHED = {
-    "train": ("device", "gpus", "batch", "accumulation", "sharding", "checkpointing"),
-    "generate": ("device", "gpus", "batch", "quantization"),
-}
 
 
 def write_plan(plan: Plan, format: Format) -> None:
     """CSV and JSON hold the choices alone, and everything else goes to stderr."""
-    verdicts = list(_verdicts(plan))
     if format in (Format.CSV, Format.JSON):
         write_rows([choice.row() for choice in plan.choices], format)
-        lines = (*verdicts, *(f"Confirm with: {command}" for command in plan.commands), *plan.notes)
-        sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
-        return
-    few = _few(plan)
-    shared, rows = _table(few)
-    notes = [*plan.notes, *(f"Rests on: {result.basis}" for result in few[:1] if result.basis)]
-    if hidden := len(plan.choices) - len(few) if plan.choices else 0:
-        notes.append(f"--format csv lists {hidden} more on the frontier.")
-    if format is Format.MARKDOWN:
-        commands = [f"{_confirm(few[0])}\n", *(f"    {printable(command)}" for command in plan.commands)]
-        parts = [markdown_text(shared), markdown_table(rows, list(rows[0])).rstrip(), *map(markdown_text, verdicts)]
-        parts += ["\n".join(commands)] * bool(plan.commands) + [markdown_text(" ".join(notes))]
-        sys.stdout.write("\n\n".join(parts) + "\n")
-        return
+        lines = []
+        for each in plan.workloads:
+            lines += [*_verdicts(each), *(f"Confirm with: {command}" for command in each.commands)]
+        sys.stderr.write("".join(f"{printable(line)}\n" for line in (*lines, *_notes(plan))))
+    elif format is Format.MARKDOWN:
+        _write_markdown(plan)
+    else:
+        _write_terminal(plan)
+
+
+def _write_markdown(plan: Plan) -> None:
+    parts = []
+    for each in plan.workloads:
+        rows = _table(each)
+        parts += [*map(markdown_text, _verdicts(each)), markdown_table(rows, list(rows[0])).rstrip()]
+        if each.best and each.commands:
+            parts += [_confirm(each.best), "\n".join(f"    {printable(command)}" for command in each.commands)]
+    parts.append("\n".join(f"- {markdown_text(line)}" for line in _assumptions(plan)))
+    sys.stdout.write("\n\n".join(parts) + "\n")
+
+
+def _write_terminal(plan: Plan) -> None:
     out = console()
-    out.print(Text(printable(shared), style="dim"), end="\n\n")
-    out.print(terminal_table(rows, narrowed(rows, list(rows[0]), ("free",), out.width)))
-    out.print(Text("\n" + "\n".join(map(printable, verdicts))))
-    if plan.commands:
-        # A command must stay on one line to be copied.
-        out.print(Text("\n  ".join(["\n" + _confirm(few[0]), *map(printable, plan.commands)])), soft_wrap=True)
-    out.print(Text("\n" + "\n".join(map(printable, notes)), style="dim"))
+    for each in plan.workloads:
+        headline, *doubts = map(printable, _verdicts(each))
+        out.print(Text(headline, style="bold"), *map(Text, doubts), sep="\n", end="\n\n")
+        rows = _table(each)
+        out.print(terminal_table(rows, narrowed(rows, list(rows[0]), ("free",), out.width)))
+        out.print()
+        if each.best and each.commands:
+            # A command must stay on one line to be copied.
+            lines = [_confirm(each.best), *map(printable, each.commands)]
+            out.print(Text("\n  ".join(lines)), soft_wrap=True, end="\n\n")
+    out.print(Text("\n".join(map(printable, _assumptions(plan))), style="dim"))
+
+
+def _notes(plan: Plan) -> list[str]:
+    """A cap on a search that found nothing is part of its verdict. Otherwise it is a note."""
+    notes = []
+    for each in plan.workloads:
+        notes += each.notes
+        if each.best:
+            notes += [cap if _holds_for_all(cap, plan) else _labelled(each, cap) for cap in each.caps]
+    return list(dict.fromkeys(notes))
+
+
+def _holds_for_all(cap: str, plan: Plan) -> bool:
+    return all(cap in each.caps for each in plan.workloads)
+
+
+def _assumptions(plan: Plan) -> list[str]:
+    shown_results = [_few(each) for each in plan.workloads]
+    shared, _ = split_fields([result for few in shown_results for result in few])
+    left_out = ("kind", "nodes", "price", *plan.searched)
+    settings = {name: value for name, value in shared.items() if name not in left_out and _is_on(value)}
+    lines = [f"Assumes {describe(settings)}", *_notes(plan)]
+    lines += dict.fromkeys(f"Rests on: {few[0].basis}" for few in shown_results if few[0].basis)
+    if hidden := len(plan.choices) - sum(len(_few(each)) for each in plan.workloads if each.best):
+        lines.append(f"--format csv lists {hidden} more on the frontier.")
+    return lines
+
+
+def _is_on(value: Cell) -> bool:
+    return value not in (False, "none")
+
+
+def _labelled(plan: Plan, sentence: str) -> str:
+    return f"[{describe(plan.workload)}] {sentence}" if plan.workload else sentence
 
 
 def _confirm(best: Result) -> str:
@@ -74,10 +116,10 @@ def _few(plan: Plan) -> list[Result]:
     return few if len(few) <= _MOST_ROWS else [*few[: _MOST_ROWS - 1], few[-1]]
 
 
-def _table(results: Sequence[Result]) -> tuple[str, list[dict[str, Cell]]]:
-    shared, varying = split_fields(results)
-    searched = _SEARCHED[results[0].case.kind]
-    names = [*searched, *(name for name in varying if name not in (*searched, "nodes", "price"))]
+def _table(plan: Plan) -> list[dict[str, Cell]]:
+    results = _few(plan)
+    varying = [name for name in split_fields(results)[1] if name not in (*plan.searched, "nodes", "price")]
+    names = [*plan.searched, *varying]
     rows = []
     for result in results:
         fields = result.case.effective()
@@ -88,7 +130,7 @@ def _table(results: Sequence[Result]) -> tuple[str, list[dict[str, Cell]]]:
             row["replicas"] = result.tags["replicas"]
         row |= _figures(result)
         rows.append({_HEADINGS.get(name, name): value for name, value in row.items()})
-    return describe({name: value for name, value in shared.items() if name not in (*searched, "nodes")}), rows
+    return rows
 
 
 def _figures(result: Result) -> dict[str, Cell]:
@@ -103,12 +145,13 @@ def _figures(result: Result) -> dict[str, Cell]:
 
 def _verdicts(plan: Plan) -> Iterator[str]:
     if not (best := plan.best):
-        yield _nothing_will_do(plan)
+        yield _labelled(plan, _nothing_will_do(plan))
+        yield from plan.caps
         return
     per = " an hour" if "rate" in best.tags else " a million tokens"
     times = f" in {_ranged(best, 'hours')}" if isinstance(best.case, Train) else per
     price = quantity("cost", best.case.price or 0)
-    yield f"Cheapest: {_setup(best)}, for {_ranged(best, 'cost')}{times}, at {price} a GPU-hour."
+    yield _labelled(plan, f"Cheapest: {_setup(best)}, for {_ranged(best, 'cost')}{times}, at {price} a GPU-hour.")
     if host_bytes := best.metrics.get("host_memory_bytes"):
         yield f"Its offloading needs {quantity('host_memory_bytes', host_bytes)} of RAM on each node."
     if best.fits is None:

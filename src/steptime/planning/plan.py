@@ -1,0 +1,67 @@
+"""A planner's answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from steptime.planning.limits import Limits
+from steptime.spec.result import Cell, Result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The set-ups worth having for a workload, or for each of several."""
+
+    #: Those that fit, meet the limits, and that no other beats on both cost and time. Cheapest first, by workload.
+    choices: list[Result]
+    limits: Limits
+    #: A set-up whose cost is too close to the winner's to call.
+    rival: Result | None = None
+    #: With no winner: the metrics whose limits cannot be met (or "memory"), and the nearest miss.
+    binding: tuple[str, ...] = ()
+    closest: Result | None = None
+    #: What the search assumed, one sentence each.
+    notes: tuple[str, ...] = ()
+    #: Shell commands that would confirm the winner on real hardware.
+    commands: tuple[str, ...] = ()
+    #: Where the search stopped, one sentence each. A better set-up may lie beyond.
+    caps: tuple[str, ...] = ()
+    #: The fields whose values the search chose.
+    searched: tuple[str, ...] = ()
+    #: What tells this workload from the others that were planned with it, such as {"prompt": 8000}.
+    workload: Mapping[str, Cell] = field(default_factory=dict)
+    _parts: tuple["Plan", ...] = ()
+
+    @classmethod
+    def combine(cls, plans: Sequence["Plan"]) -> "Plan":
+        """The choices of all. The verdict is the hardest workload's, so that it never quotes too little."""
+        if len(plans) == 1:
+            return plans[0]
+        choices = [choice for plan in plans for choice in plan.choices]
+        return replace(_hardest(plans), choices=choices, _parts=tuple(plans))
+
+    @property
+    def workloads(self) -> tuple["Plan", ...]:
+        """The plan of each workload, in the order given."""
+        return self._parts or (self,)
+
+    @property
+    def best(self) -> Result | None:
+        """The cheapest choice. Of several workloads, that of the dearest one, or None if any has no choice."""
+        if self._parts:
+            return _hardest(self._parts).best
+        return self.choices[0] if self.choices else None
+
+    def __repr__(self) -> str:
+        return f"<Plan: {'; '.join(plan._summary() for plan in self.workloads)}>"
+
+    def _summary(self) -> str:
+        label = "".join(f"{name}={value} " for name, value in self.workload.items())
+        if not (best := self.best):
+            return f"{label}no choice, bound by {' and '.join(self.binding)}"
+        gpus = best.tags.get("total_gpus", best.case.gpus)
+        return f"{label}{gpus} x {best.case.device} for ${best.metrics['cost']:,.2f}, cheapest of {len(self.choices)}"
+
+
+def _hardest(plans: Sequence[Plan]) -> Plan:
+    return max(plans, key=lambda plan: plan.best.metrics["cost"] if plan.best else inf)

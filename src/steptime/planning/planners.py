@@ -1,0 +1,35 @@
+"""Which search plans which workload. A new search is a module of its own and one entry in `PLANNERS`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from steptime.planning.plan import Plan
+from steptime.planning.request import PlanRequest
+from steptime.planning.serving import plan_serving
+from steptime.planning.training import plan_training
+from steptime.spec.case import Case, Generate, Train
+from steptime.spec.errors import SteptimeError
+
+
+class Planner(NamedTuple):
+    #: What it plans, as a message names it.
+    subject: str
+    #: Whether it plans this case, which has the workload's model and engine.
+    handles: Callable[[Case], bool]
+    #: The arguments of `steptime.plan` that it honours, beside the budget. Any other is refused.
+    options: tuple[str, ...]
+    search: Callable[[PlanRequest], Plan]
+
+
+#: The first that handles a case plans it, so a planner for one family of engines goes before the general one.
+PLANNERS = (
+    Planner("training", lambda case: isinstance(case, Train), ("deadline", "global_batch"), plan_training),
+    Planner("generation", lambda case: isinstance(case, Generate), ("rate", "max_ttft", "max_tpot"), plan_serving),
+)
+
+
+def planner_for(case: Case) -> Planner:
+    for planner in PLANNERS:
+        if planner.handles(case):
+            return planner
+    raise SteptimeError(f"a case of kind {case.kind} cannot be planned")
