@@ -101,7 +101,11 @@ def localise(case: Runnable, hardware: Hardware) -> Runnable:
         defaults["engine"] = "transformers"
     fields: dict[str, Any] = defaults | {name: value for name, value in case.given().items() if value is not None}
     fields["device"] = _device_name(case.device, hardware)
-    return type(case)(**fields)
+    localised = type(case)(**fields)
+    # Whichever release was asked for, the installed one is what runs.
+    if not isinstance(localised, Op) and (installed := hardware.versions.get(localised.engine)):
+        return localised.replace(engine_version=installed)
+    return localised
 
 
 def _device_name(asked: str | None, hardware: Hardware) -> str:

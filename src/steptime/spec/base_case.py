@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from steptime.spec.errors import SteptimeError
-from steptime.spec.validation import explain_invalid, whole_number
+from steptime.spec.validation import explain_invalid, version_label, whole_number
 
 GPUS_PER_NODE = 8
 
@@ -30,7 +30,7 @@ class BaseCase(BaseModel):
     nodes: Count | None = Field(default=None, description="Machines; by default one for each 8 GPUs.")
     precision: Precision = Field(default="bf16", description="Number format; fp32 by default on a CPU.")
     price: Annotated[float, Field(ge=0)] | None = Field(default=None, description="Dollars a GPU-hour.")
-    engine_version: str | None = Field(
+    engine_version: Annotated[str | None, BeforeValidator(version_label)] = Field(
         default=None, description="The engine's release, such as 0.19.0; by default the newest known."
     )
 

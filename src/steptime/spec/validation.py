@@ -1,5 +1,6 @@
 """Reads numbers as people type them, and words pydantic's complaints as one line."""
 
+import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal, InvalidOperation
 
@@ -23,6 +24,17 @@ def whole_number(value: object) -> object:
         if number.is_finite() and number.adjusted() < 30 and number == int(number):
             return int(number)
     return value
+
+
+def version_label(value: object) -> object:
+    """A version as text. TOML and YAML read an unquoted one as a number, and so drop the last zero of 0.10."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return value
+    text = str(value).strip()
+    if isinstance(value, float) and re.fullmatch(r"\d+\.[1-9]", text):
+        raise ValueError(f'as a number it could mean {text} or {text}0; write it in quotes, as "{text}" or "{text}0"')
+    # pandas writes a missing value as NaN.
+    return None if text.lower() in ("", "nan") else text
 
 
 def explain_invalid(error: ValidationError, subject: str, owners: Mapping[str, Collection[str]]) -> str:

@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from steptime.spec.case import CASE_TYPES, Case
+from steptime.spec.identity import identity_of
 from steptime.spec.result import Result
 
 _DETAILS = ("metrics", "fits", "message", "warnings", "basis", "samples", "versions", "tags")
@@ -18,6 +19,9 @@ class Record(NamedTuple):
     case: str
     #: A digest of what was measured and how it came out, the same after an export and an import.
     outcome: bytes
+    #: The digest that the first release made, which left `added_fields` out. With none, the two are equal.
+    original_outcome: bytes
+    added_fields: tuple[str, ...]
     source: str
     status: str
     run: str | None
@@ -25,46 +29,76 @@ class Record(NamedTuple):
     timestamp: str | None
     details: str
 
-    def fingerprint(self, run: str | None) -> bytes:
-        """Equal for two copies of one result. A timestamp identifies it better than a file's name does."""
-        return digest(self.outcome + ascii(self.timestamp or run).encode())
+
+class _EncodedCase(NamedTuple):
+    #: Held so that its id is not reused.
+    case: Case
+    stored: str
+    #: These two are the same whichever fields were left to their defaults.
+    original: str
+    added: str
+    added_fields: tuple[str, ...]
 
 
 def digest(content: bytes) -> bytes:
     return blake2b(content, digest_size=12).digest()
 
 
+def fingerprint(outcome: bytes, origin: str | None) -> bytes:
+    """Equal for two copies of one result. Its origin is its timestamp or, lacking one, its run."""
+    return digest(outcome + ascii(origin).encode())
+
+
 def encode(results: Iterable[Result]) -> list[Record]:
     records = []
-    # Readers give equal rows one case object. Holding it here keeps its id from being reused.
-    encoded: dict[int, tuple[Case, str, str]] = {}
+    # Readers give equal rows one case object.
+    cases: dict[int, _EncodedCase] = {}
     for result in results:
-        if id(result.case) not in encoded:
-            if len(encoded) > _CACHED_CASES:
-                encoded.clear()
-            encoded[id(result.case)] = (result.case, *_encode_case(result.case))
-        _, case, workload = encoded[id(result.case)]
+        if id(result.case) not in cases:
+            if len(cases) > _CACHED_CASES:
+                cases.clear()
+            cases[id(result.case)] = _encode_case(result.case)
+        case = cases[id(result.case)]
         metrics = sorted((name, float(value)) for name, value in result.metrics.items())
-        outcome = digest((workload + ascii((metrics, result.source, result.status, result.commit))).encode())
+        original = digest((case.original + ascii((metrics, result.source, result.status, result.commit))).encode())
         details = _to_json({name: value for name in _DETAILS if (value := getattr(result, name)) or value is False})
         records.append(
-            Record(case, outcome, result.source, result.status, result.run, result.commit, result.timestamp, details)
+            Record(
+                case=case.stored,
+                outcome=digest(original + case.added.encode()) if case.added_fields else original,
+                original_outcome=original,
+                added_fields=case.added_fields,
+                source=result.source,
+                status=result.status,
+                run=result.run,
+                commit=result.commit,
+                timestamp=result.timestamp,
+                details=details,
+            )
         )
     return records
 
 
-def _encode_case(case: Case) -> tuple[str, str]:
-    """The text that is stored, and one that is the same whichever fields were left to their defaults."""
-    effective = case.effective()
+def _encode_case(case: Case) -> _EncodedCase:
     given = {name: getattr(case, name) for name in sorted(case.model_fields_set)}
     # Defaults are written down too, so that a case keeps its meaning if a later release changes one.
-    defaults = {name: value for name, value in effective.items() if name not in given}
-    return _to_json({"given": given, "defaults": defaults}), _to_json(sorted(effective.items()))
+    defaults = {name: value for name, value in case.effective().items() if name not in given}
+    identity = identity_of(case)
+    return _EncodedCase(
+        case,
+        stored=_to_json({"given": given, "defaults": defaults}),
+        original=_to_json(sorted(identity.original.items())),
+        added=_to_json(sorted(identity.added.items())),
+        added_fields=tuple(identity.added),
+    )
 
 
-def decode_case(text: str) -> Case:
+def decode_case(text: str, engine_version: str | None) -> Case:
+    """`engine_version` is the one among the result's versions, where the first release kept it."""
     stored = json.loads(text)
     given, defaults = stored["given"], stored["defaults"]
+    if engine_version:
+        given = {"engine_version": engine_version} | given
     case = CASE_TYPES[(defaults | given)["kind"]](**given)
     today = case.effective()
     changed = {name: value for name, value in defaults.items() if today.get(name) != value}

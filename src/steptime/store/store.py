@@ -3,17 +3,17 @@
 import os
 import sqlite3
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike, home, user_path
 from steptime.spec.result import Result, Source
 from steptime.store import database
-from steptime.store.records import Record, decode_case, decode_details, digest, encode
+from steptime.store.duplicates import earlier_import, file_digest, unstored
+from steptime.store.records import Record, decode_case, decode_details, encode, fingerprint
 
 # Reading a page at a time holds no lock in between, so a slow reader never keeps a writer waiting.
 _PAGE = """
@@ -58,20 +58,23 @@ class Store:
         """Store the results of the file `name` that are not stored yet. Equal results within it all count.
 
         A result with a run or a timestamp is recognised wherever it turns up. One with neither could equal another
-        file's by chance, so it is recognised only in a copy of a file merged before, or in that file grown longer.
+        file's by chance, so it is recognised only in a copy of a file merged before, or in that file with more rows.
         """
         records = encode(results)
         with database.writing(self.path) as connection:
             anonymous = [record for record in records if not (record.run or record.timestamp)]
-            known, earlier_run, whole = _imported_prefix(connection, anonymous, name)
-            new = list(_unstored(connection, records, known))
+            whole = file_digest(record.outcome for record in anonymous)
+            earlier = earlier_import(connection, anonymous, name, whole)
+            named = (record for record in records if record.run or record.timestamp)
+            new_ids = set(map(id, chain(earlier.missing, unstored(connection, named))))
+            new = [record for record in records if id(record) in new_ids]
             run = None
             if any(record.run is None for record in new):
-                run = earlier_run or _free_run(connection, name)
-            if known < len(anonymous):
+                run = earlier.run or _free_run(connection, name)
+            if earlier.missing:
                 connection.execute("INSERT INTO imports VALUES (?, ?)", (whole, run))
             _insert(connection, new, run)
-        return Merged(len(new), len(records) - len(new), run or earlier_run)
+        return Merged(len(new), len(records) - len(new), run or earlier.run)
 
     def results(
         self, *, source: Source | None = None, commit: str | None = None, run: str | None = None
@@ -87,7 +90,9 @@ class Store:
                 for number, case, its_source, status, its_run, its_commit, timestamp, details in page:
                     provenance = {"run": its_run, "commit": its_commit, "timestamp": timestamp}
                     try:
-                        result = Result(case_of(case), its_source, status, **provenance, **decode_details(details))
+                        rest = decode_details(details)
+                        its_case = case_of(case, rest.get("versions", {}).get("engine"))
+                        result = Result(its_case, its_source, status, **provenance, **rest)
                     except (ValueError, TypeError, KeyError, AttributeError):
                         raise SteptimeError(f"the store {self.path} {database.DAMAGED} (result {number})") from None
                     except SteptimeError as error:
@@ -105,7 +110,12 @@ def _insert(connection: sqlite3.Connection, records: Sequence[Record], default_r
         for record in records:
             run = record.run or default_run
             provenance = (record.source, record.status, run, record.commit, record.timestamp)
-            yield case_ids[record.case], record.fingerprint(run), *provenance, record.details
+            yield (
+                case_ids[record.case],
+                fingerprint(record.outcome, record.timestamp or run),
+                *provenance,
+                record.details,
+            )
 
     connection.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
 
@@ -115,32 +125,6 @@ def _case_id(connection: sqlite3.Connection, fields: str) -> int | None:
     if found := connection.execute("SELECT id FROM cases WHERE digest = ? AND fields = ?", key).fetchone():
         return int(found[0])
     return connection.execute("INSERT INTO cases VALUES (NULL, ?, ?)", key).lastrowid
-
-
-def _imported_prefix(
-    connection: sqlite3.Connection, records: Sequence[Record], name: str
-) -> tuple[int, str | None, bytes]:
-    """How many leading records made up an earlier file, that file's run, and the digest of all the records."""
-    imports = dict(connection.execute("SELECT digest, run FROM imports"))
-    known, run, chain = 0, None, b""
-    for length, record in enumerate(records, 1):
-        chain = digest(chain + record.outcome)
-        if chain in imports and (length == len(records) or name in (imports[chain], imports[chain].rpartition("-")[0])):
-            known, run = length, imports[chain]
-    return known, run, chain
-
-
-def _unstored(connection: sqlite3.Connection, records: Sequence[Record], known_anonymous: int) -> Iterator[Record]:
-    copies_left: Counter[bytes | None] = Counter({None: known_anonymous})
-    for record in records:
-        key = record.fingerprint(record.run) if record.run or record.timestamp else None
-        if key not in copies_left:
-            query = "SELECT count(*) FROM results WHERE fingerprint = ?"
-            (copies_left[key],) = connection.execute(query, (key,)).fetchone()
-        if copies_left[key]:
-            copies_left[key] -= 1
-        else:
-            yield record
 
 
 def _free_run(connection: sqlite3.Connection, name: str) -> str:

@@ -8,8 +8,11 @@ from steptime.spec.result import Result
 
 
 def identity(case: Case) -> Hashable:
-    # A plug-in backend may name its own accelerator in the result.
-    ignored = ("price", "device") if case.kind == "op" else ("price",)
+    # Older stores lack engine_version, and `finished` compares the libraries' versions anyway.
+    ignored = {"price", "engine_version"}
+    if case.kind == "op":
+        # A plug-in backend may name its own accelerator in the result.
+        ignored.add("device")
     return frozenset(item for item in case.effective().items() if item[0] not in ignored)
 
 

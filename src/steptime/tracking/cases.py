@@ -25,7 +25,7 @@ def evidence(results: Iterable[Result]) -> list[Result]:
 
 
 def by_case(results: Iterable[Result], ignore: Collection[str] = ()) -> dict[Key, list[Result]]:
-    left_out = {"price", *ignore}
+    left_out = {"price", "engine_version", *ignore}
     if "gpus" in left_out:
         left_out |= {"nodes", "sharding"}
     if "method" in left_out:

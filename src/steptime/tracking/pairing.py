@@ -54,7 +54,9 @@ def circumstances(results: Sequence[Result]) -> dict[str, set[str]]:
     """The machine and the versions, and any other field, since twins by name may differ in one."""
     seen = defaultdict(set)
     for (case, versions), _ in groupby(results, key=attrgetter("case", "versions")):
-        for name, value in (case.effective() | versions).items():
+        # A table's engine_version column is the version of the library "engine", which must not hide that field.
+        libraries = {"engine_version" if name == "engine" else name: version for name, version in versions.items()}
+        for name, value in (case.effective() | libraries).items():
             if name not in ("price", "kind"):
                 seen[name].add(cell_text(value))
     return seen

@@ -41,6 +41,7 @@ def describe_setup(args: Any, model: Any, optimizer: Any, model_name: str | None
     hardware = hardware_at_hand()
     fields = settings.found.fields | {"device": hardware.name, "host": hardware.host, "gpus": args.world_size}
     fields["nodes"] = max(1, args.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)))
+    fields["engine_version"] = hardware.versions.get("transformers")
     if args.n_gpu > 1 or len({weight.device for weight in model.parameters()}) > 1:
         settings.unmodelled("several devices in one process")
     if getattr(args, "parallelism_config", None):
