@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from steptime.measurement.environment import Hardware
 from steptime.measurement.support import refusals
 from steptime.spec.case import Case, Generate, Train
-from steptime.spec.device import load_device
+from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.load import hub_id_of
 from steptime.spec.result import cell_text
@@ -51,7 +51,7 @@ def _for_server(case: Generate) -> tuple[list[str], list[str]]:
 
 def _refusal(case: Train | Generate) -> str | None:
     """Why measuring would refuse `case` on the very hardware that it names."""
-    device = load_device(case.device)
+    device = device_of(case)
     kind = "cuda" if device.type == "gpu" else device.type
     hardware = Hardware(kind, str(case.device), device.name, case.gpus, device.memory_bytes, device.sms, "", {})
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steptime.formats.configs.read import TrainingConfig, read_training_config
 from steptime.spec.case import Case, Train
-from steptime.spec.device import load_device
+from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.result import Result
@@ -87,4 +87,4 @@ def _assumes_upcast(case: Case) -> bool:
 def _misses_narrowly(result: Result) -> bool:
     if result.fits is not False or result.reserved_memory_bytes is None:
         return False
-    return result.reserved_memory_bytes < _SAVINGS_REACH * load_device(result.case.device).memory_bytes
+    return result.reserved_memory_bytes < _SAVINGS_REACH * device_of(result.case).memory_bytes

@@ -25,7 +25,7 @@ _FITTED_METRICS: dict[str, list[tuple[str, ...]]] = {
     "train": [("step_ms",), ("tokens_per_s",)],
     "generate": [("ttft_ms", "tpot_ms"), ("total_ms",), ("tpot_ms",), ("tokens_per_s",), ("ttft_ms",)],
 }
-_NOT_THE_WORK = ("name", "device", "host", "price", "model")
+_NOT_THE_WORK = ("name", "device", "memory_gb", "host", "price", "model")
 _STRATA = ("gpus", "nodes", "precision", "model", "method", "engine", "phase", "op", "backend", "timer")
 
 

@@ -61,6 +61,9 @@ def run(args: list[str]) -> int:
         sys.stdout.flush()
     except SteptimeError as error:
         say(f"error: {error}")
+        for note in getattr(error, "__notes__", ()):
+            for line in note.splitlines():
+                say(line)
         return BAD_INPUT
     except typer.TyperException as error:
         say(f"error: {_usage_message(error)}")
@@ -76,6 +79,9 @@ def run(args: list[str]) -> int:
         return BROKEN_PIPE
     except OSError as error:
         say(f"error: {error}")
+        for note in getattr(error, "__notes__", ()):
+            for line in note.splitlines():
+                say(line)
         return BAD_INPUT
     return status if isinstance(status, int) else 0
 

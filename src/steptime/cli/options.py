@@ -33,9 +33,9 @@ def _model_names() -> list[str]:
 
 
 def _device_names() -> list[str]:
-    from steptime.spec.device import all_devices
+    from steptime.spec.device import catalogue_devices
 
-    return [device.name for device in all_devices()]
+    return catalogue_devices()
 
 
 _MODEL = typer.Argument(metavar="MODEL", help=Train.model_fields["model"].description, autocompletion=_model_names)

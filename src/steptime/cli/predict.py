@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from steptime.cli.config_option import ConfigOption, read_and_report
+from steptime.cli.devices import with_local_gpu
 from steptime.cli.options import (
     FormatOption,
     ModelArgument,
@@ -50,10 +51,10 @@ def train(
 ) -> None:
     """One training step, and the whole job."""
     if from_config is None:
-        _answer(expand(kind="train", model=model, **fields), explain, profile, format)
+        _answer(expand(kind="train", model=model, **with_local_gpu(fields)), explain, profile, format)
         return
     config = read_and_report(from_config)
-    _answer(config.cases(model=model, **fields), explain, profile, format, config)
+    _answer(config.cases(model=model, **with_local_gpu(fields)), explain, profile, format, config)
 
 
 @app.command(
@@ -71,7 +72,7 @@ def generate(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Generation of a batch: first token, later tokens and the KV cache."""
-    _answer(expand(kind="generate", model=model, **fields), explain, profile, format)
+    _answer(expand(kind="generate", model=model, **with_local_gpu(fields)), explain, profile, format)
 
 
 @app.command(
@@ -89,7 +90,7 @@ def op(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """One call of one operator."""
-    _answer(expand(kind="op", op=op, **fields), explain, profile, format)
+    _answer(expand(kind="op", op=op, **with_local_gpu(fields)), explain, profile, format)
 
 
 @app.command(epilog=examples("predict cases runs.csv --format csv"))
@@ -115,9 +116,12 @@ def _answer(
 ) -> None:
     from steptime.api import predict as api
     from steptime.reporting.prediction import write_answers
+    from steptime.spec.device import device_of
 
     results = api.predict_cases(cases, profile)
     if bad := next((result for result in results if result.status == "error"), None):
+        # An unknown device's error comes with a device file to fill in, for which a result has no room.
+        device_of(bad.case)
         raise SteptimeError(bad.message)
     results = [config.qualify(result) for result in results] if config else results
     alone = len(results) == 1 and format is Format.TABLE

@@ -9,7 +9,7 @@ from steptime.graph.train import lower_train
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Case, Generate, Op, Train
-from steptime.spec.device import Device, load_device
+from steptime.spec.device import Device, device_of, spread_over_nodes
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.load import load_architecture
@@ -29,7 +29,8 @@ def prepare(case: Case, device: Device | None = None) -> Job:
         raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; kind is train, generate or op")
     if case.kind == "serve":
         raise SteptimeError("a serve case is tracked but cannot be predicted yet")
-    device = device or load_device(case.device)
+    device = device.with_memory(case.memory_gb) if device else device_of(case)
+    case = spread_over_nodes(case, device)
     if device.type == "cpu" and "precision" not in case.model_fields_set:
         case = case.replace(precision="fp32")
     if isinstance(case, Op):

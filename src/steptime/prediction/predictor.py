@@ -12,6 +12,7 @@ from steptime.prediction.timeline import Timeline
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.collector import collector_paused
 from steptime.spec.device import Device, load_device
+from steptime.spec.device_warnings import cuda_kernel_warnings, device_warnings
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
@@ -44,11 +45,11 @@ def _predict_chunk(cases: list[Case], profile: Profile, device_named: Callable[[
 
 
 def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
-    groups: dict[tuple[str | None, str | None], list[int]] = {}
+    groups: dict[tuple[str | None, float | None, str | None], list[int]] = {}
     for place, job in enumerate(jobs):
-        groups.setdefault((job.case.device, job.case.host), []).append(place)
+        groups.setdefault((job.case.device, job.case.memory_gb, job.case.host), []).append(place)
     results = {}
-    for (_, host), places in groups.items():
+    for (_, _, host), places in groups.items():
         members = [jobs[place] for place in places]
         timeline = Timeline(members)
         times = timeline.metrics(profile.constants(members[0].device, host))
@@ -92,7 +93,7 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty) -> Re
         metrics | memory.metrics,
         memory.fits,
         memory.message,
-        (*graph.warnings, *memory.warnings, *_context_warning(job)),
+        (*graph.warnings, *memory.warnings, *_context_warning(job), *_device_warnings(job)),
         uncertainty.basis,
     )
 
@@ -112,6 +113,10 @@ def _derived(job: Job, seconds: float) -> dict[str, float]:
         rates = {"gbps": sum(launch.op.bytes for launch in graph.stages[0].launches), "gflops": graph.model_flops}
         return {metric: work / seconds / 1e9 for metric, work in rates.items() if work}
     return {"hours": hours} if case.price is None else {"hours": hours, "cost": hours * case.gpus * case.price}
+
+
+def _device_warnings(job: Job) -> tuple[str, ...]:
+    return (*cuda_kernel_warnings(job.device), *device_warnings(job.case, job.device))
 
 
 def _context_warning(job: Job) -> tuple[str, ...]:

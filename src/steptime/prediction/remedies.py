@@ -110,8 +110,8 @@ def _larger_devices(job: Job) -> Knob:
     """GPUs that are commonly rented, by memory."""
     names = ("l4", "l40s", "a100-sxm-80gb", "h200-sxm", "b200")
     larger = [device for device in map(load_device, names) if device.memory_mib > 1.05 * job.device.memory_mib]
-    # A price and a host belong to the device that they were given for.
-    forget = {name: None for name in ("price", "host") if getattr(job.case, name) is not None}
+    # These belong to the device that they were given for.
+    forget = {name: None for name in ("price", "host", "memory_gb") if getattr(job.case, name) is not None}
     return [{"device": device.name} | forget for device in larger]
 
 

@@ -25,9 +25,14 @@ class BaseCase(BaseModel):
 
     name: str | None = Field(default=None, description="A label for the case.")
     device: str | None = Field(default=None, description="A catalogue name, the driver's name, or a TOML file.")
+    memory_gb: Positive | None = Field(
+        default=None, description="Which size, of a device that is sold in several; by default the largest."
+    )
     host: str | None = Field(default=None, description="A label for the machine and its software.")
     gpus: Count = Field(default=1, description="GPUs in all; for generation, the tensor-parallel size.")
-    nodes: Count | None = Field(default=None, description="Machines; by default one for each 8 GPUs.")
+    nodes: Count | None = Field(
+        default=None, description="Machines; by default as the device is built, mostly one for each 8 GPUs."
+    )
     precision: Precision = Field(default="bf16", description="Number format; fp32 by default on a CPU.")
     price: Annotated[float, Field(ge=0)] | None = Field(default=None, description="Dollars a GPU-hour.")
     engine_version: Annotated[str | None, BeforeValidator(version_label)] = Field(

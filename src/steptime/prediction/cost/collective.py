@@ -35,6 +35,7 @@ _READS = (
 # vLLM's custom all-reduce leaves larger buffers to NCCL, and so it does more than two GPUs on PCIe.
 _CUSTOM_LIMIT_BYTES = 8 * 2**20
 _ALL_CHANNELS_BYTES = 2**14
+_LONGEST_RING = 8
 # The low-latency protocol sends a flag with every word, which halves the payload.
 _PCIE_SMALL_SHARE = 0.55
 
@@ -46,11 +47,16 @@ class CollectiveCost:
         self.device = device
         columns = [(op.bytes, op.gpus, op.nodes, op.op == "all_reduce", op.library == "custom") for op in operators]
         size, gpus, nodes, self.reduces, custom = np.array(columns, dtype=float).T.copy()
+        one_node = nodes == 1
+        # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
+        nodes = np.ceil(nodes / max((device.nvlink_domain or 0) // device.gpus_per_node, 1))
         self.local = np.maximum(gpus / nodes, 1)
         passes = 1 + self.reduces
         self.active = gpus > 1
         self.bus_bytes = size * passes * (1 - 1 / gpus)
-        self.hops = passes * (self.local - 1)
+        # Past a ring of eight, NCCL joins rings by a tree, whose depth grows with each doubling.
+        ring = np.minimum(self.local, _LONGEST_RING) if device.nvlink_domain else self.local
+        self.hops = passes * (ring - 1 + np.log2(self.local / ring))
         self.channels = np.minimum(size / _ALL_CHANNELS_BYTES, 1)
         self.network_hops = passes * np.log2(nodes)
         # Each GPU of a node sends its own share through its own adapter.
@@ -61,7 +67,7 @@ class CollectiveCost:
         self.pcie_gbps = device.host_link_gbps if device.link == "bridge" else device.link_gbps
         # How far the group has grown from two GPUs to four, and from four to eight.
         self.quad, self.octet = (np.clip(np.log2(self.local) - step, 0, 1) for step in (1, 2))
-        self.custom = (custom * self.reduces > 0) & (nodes == 1) & ~(self.on_pcie & (gpus > 2))
+        self.custom = (custom * self.reduces > 0) & one_node & ~(self.on_pcie & (gpus > 2))
         self.custom &= size < _CUSTOM_LIMIT_BYTES
         # A switch that sums halves an all-reduce's traffic, so only one pass is certain to cross the link.
         self.least_us = self.link_bytes / passes / (device.link_gbps * 1e3)
