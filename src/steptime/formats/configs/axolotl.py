@@ -1,7 +1,7 @@
 """Axolotl configs. Defaults are from utils/schemas/ and utils/config/ in axolotl 0.21."""
 
 from steptime.formats.configs import choices, trainer
-from steptime.formats.configs.distributed import Backend, read_backend, read_fsdp
+from steptime.formats.configs.distributed import DistributedBackend, read_backend, read_fsdp
 from steptime.formats.configs.settings import Settings
 
 NAME = "Axolotl 0.21"
@@ -149,7 +149,7 @@ def _read_kernels(settings: Settings) -> None:
     settings.put("compile", settings.enabled("torch_compile"))
 
 
-def _read_backend(settings: Settings) -> Backend:
+def _read_backend(settings: Settings) -> DistributedBackend:
     for key, what in _PARALLELISM.items():
         if settings.number(key) > 1:
             settings.unmodelled(key, what)

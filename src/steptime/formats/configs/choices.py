@@ -3,7 +3,7 @@
 import re
 from typing import NoReturn
 
-from steptime.formats.configs.distributed import Backend
+from steptime.formats.configs.distributed import DistributedBackend
 from steptime.formats.configs.settings import Settings
 from steptime.spec.errors import SteptimeError
 
@@ -76,7 +76,9 @@ def read_dtype(settings: Settings, *keys: str) -> str | None:
     return _DTYPES.get(name, name) or None
 
 
-def put_precision(settings: Settings, weights: str, cast: str | None, backend: Backend, *keys: str, tf32: bool) -> None:
+def put_precision(
+    settings: Settings, weights: str, cast: str | None, backend: DistributedBackend, *keys: str, tf32: bool
+) -> None:
     """For a run that holds `weights` and asks for 16-bit arithmetic with `cast`. Needs method."""
     method, autocast = settings.found.fields["method"], backend.dtype or cast
     precision = settings.put("precision", _precision(weights, autocast, backend, method == "full", tf32), *keys)
@@ -84,7 +86,7 @@ def put_precision(settings: Settings, weights: str, cast: str | None, backend: B
         settings.put("autocast", True)
 
 
-def _precision(weights: str, autocast: str | None, backend: Backend, full: bool, tf32: bool) -> str:
+def _precision(weights: str, autocast: str | None, backend: DistributedBackend, full: bool, tf32: bool) -> str:
     # DeepSpeed casts the model to 16 bits and keeps an fp32 master copy. Under FSDP, accelerate upcasts the trainable
     # shards to fp32 and gathers them in 16 bits. Otherwise the weights stay as they are.
     if autocast and (backend.name == "deepspeed" or (backend.name == "fsdp" and full and backend.upcasts)):

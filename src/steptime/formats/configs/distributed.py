@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from steptime.formats.configs.settings import Settings
 
 
-class Backend(NamedTuple):
+class DistributedBackend(NamedTuple):
     name: Literal["ddp", "deepspeed", "fsdp"] = "ddp"
     #: The 16-bit format that it turns on, whatever the training arguments say.
     dtype: str | None = None
@@ -48,7 +48,7 @@ _TRL_PRESETS: dict[str, dict[str, object]] = {
 }
 
 
-def read_backend(settings: Settings) -> Backend:
+def read_backend(settings: Settings) -> DistributedBackend:
     """Sets sharding, and offload, gpus, checkpointing or optimizer where these settings decide them."""
     settings.put("sharding", "ddp", "deepspeed", "fsdp", "accelerate_config")
     launched = _read_accelerate(settings)
@@ -61,7 +61,7 @@ def read_backend(settings: Settings) -> Backend:
     return launched
 
 
-def read_fsdp(settings: Settings) -> Backend:
+def read_fsdp(settings: Settings) -> DistributedBackend:
     """Reads the words in `fsdp`, and `fsdp_config`, whose keys may start with fsdp_."""
     words = [word.lower() for word in settings.names("fsdp")]
     given = settings.section("fsdp_config")
@@ -80,10 +80,10 @@ def read_fsdp(settings: Settings) -> Backend:
     if (policy := config.text("auto_wrap_policy").upper()) not in ("", "TRANSFORMER_BASED_WRAP"):
         config.unmodelled("auto_wrap_policy", policy)
     config.finish(_FSDP_HARMLESS)
-    return Backend("fsdp")
+    return DistributedBackend("fsdp")
 
 
-def _read_deepspeed(config: Settings) -> Backend:
+def _read_deepspeed(config: Settings) -> DistributedBackend:
     """Trainer stops when the batch sizes here differ from its own, so they add nothing."""
     zero = config.section("zero_optimization")
     _put_stage(zero, "stage")
@@ -107,10 +107,10 @@ def _read_deepspeed(config: Settings) -> Backend:
     for each in switches.values():
         each.finish("enabled auto_cast *loss_scale* initial_scale_power *hysteresis")
     config.finish(_DEEPSPEED_HARMLESS)
-    return Backend("deepspeed", dtype)
+    return DistributedBackend("deepspeed", dtype)
 
 
-def _read_accelerate(settings: Settings) -> Backend:
+def _read_accelerate(settings: Settings) -> DistributedBackend:
     if (name := settings.get("accelerate_config")) and isinstance(name, str) and name in _TRL_PRESETS:
         config = Settings({"num_processes": 8} | _TRL_PRESETS[name], settings.path, settings.found)
     else:
@@ -124,7 +124,7 @@ def _read_accelerate(settings: Settings) -> Backend:
     mixed = config.text("mixed_precision").lower()
     if mixed == "fp8":
         config.unmodelled("mixed_precision", "fp8")
-    backend = Backend(dtype=mixed if mixed in ("bf16", "fp16") else None)
+    backend = DistributedBackend(dtype=mixed if mixed in ("bf16", "fp16") else None)
     if config.text("distributed_type").upper() == "FSDP":
         backend = read_fsdp(config)._replace(dtype=backend.dtype)
     elif (plugin := config.section("deepspeed_config")).enabled("deepspeed_config_file"):

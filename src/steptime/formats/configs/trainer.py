@@ -1,7 +1,7 @@
 """TrainingArguments, which TRL and LLaMA-Factory extend. Defaults are from training_args.py in transformers 5.27."""
 
 from steptime.formats.configs import choices
-from steptime.formats.configs.distributed import Backend, read_backend
+from steptime.formats.configs.distributed import DistributedBackend, read_backend
 from steptime.formats.configs.settings import Settings
 
 NAME = "Trainer (transformers 5.27)"
@@ -51,7 +51,9 @@ def autocast(settings: Settings, *, bf16_by_default: bool = False) -> str | None
     return "bf16" if settings.flag("bf16", default=bf16_by_default and not fp16) else "fp16" if fp16 else None
 
 
-def read_arguments(settings: Settings, weights: str, cast: str | None, *, checkpointing: bool, loss: str) -> Backend:
+def read_arguments(
+    settings: Settings, weights: str, cast: str | None, *, checkpointing: bool, loss: str
+) -> DistributedBackend:
     """Needs method. `checkpointing` and `loss` are the tool's defaults."""
     choices.read_model(settings, "model_name_or_path")
     settings.put_count("batch", "per_device_train_batch_size", default=8)

@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from steptime.formats.configs import choices, trainer
-from steptime.formats.configs.distributed import Backend, read_backend
+from steptime.formats.configs.distributed import DistributedBackend, read_backend
 from steptime.formats.configs.settings import Settings
 from steptime.measurement.environment import hardware_at_hand
 from steptime.spec.errors import SteptimeError
@@ -109,7 +109,7 @@ def _read_method(settings: Settings, model: Any) -> None:
     settings.put("lora_dropout", adapter.lora_dropout)
 
 
-def _read_precision(settings: Settings, args: Any, model: Any, backend: Backend) -> None:
+def _read_precision(settings: Settings, args: Any, model: Any, backend: DistributedBackend) -> None:
     method = settings.found.fields["method"]
     cast = {"bf16": "bf16", "fp16": "fp16"}.get(str(AcceleratorState().mixed_precision))
     weights = _DTYPES[model.get_input_embeddings().weight.dtype]
