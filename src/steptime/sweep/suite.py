@@ -19,14 +19,14 @@ _KEYS = ("version", "description", "defaults", "case")
 _DEVICE_TYPES = get_args(TorchDevice)
 
 
-class Entry(NamedTuple):
+class SuiteEntry(NamedTuple):
     case: Case
     #: The device types that it is meant for.
     only: tuple[str, ...] = _DEVICE_TYPES
 
 
 class Suite(NamedTuple):
-    entries: list[Entry]
+    entries: list[SuiteEntry]
     #: These override the entries' own.
     fields: Mapping[str, object]
     #: A bundled suite serves every machine, so it drops the cases that need more GPUs than there are.
@@ -46,12 +46,12 @@ class Suite(NamedTuple):
         return cases
 
 
-def _moved_to(hardware: Hardware, entries: list[Entry], note: Callable[[str], object]) -> list[Entry]:
+def _moved_to(hardware: Hardware, entries: list[SuiteEntry], note: Callable[[str], object]) -> list[SuiteEntry]:
     names = dict.fromkeys(case.device for case, _ in entries if case.device not in (None, LOCAL, hardware.type))
     if foreign := [name for name in names if name and resolved_name(name) != hardware.name]:
         note(f"Cases written for {', '.join(foreign)} are measured on {hardware.name}.")
     return [
-        Entry(case.replace(device=None, host=None, price=None) if case.device in foreign else case, only)
+        SuiteEntry(case.replace(device=None, host=None, price=None) if case.device in foreign else case, only)
         for case, only in entries
     ]
 
@@ -76,23 +76,23 @@ def load_suite(source: str | Path, fields: Mapping[str, object], note: Callable[
     return Suite(entries, fields, bundled)
 
 
-def _read_table(path: Path, note: Callable[[str], object]) -> list[Entry]:
+def _read_table(path: Path, note: Callable[[str], object]) -> list[SuiteEntry]:
     entries = []
     for row in read_cases(path, note):
         if row.case is None:
             raise SteptimeError(f"{path}, line {row.line}: {row.error}")
-        entries.append(Entry(row.case))
+        entries.append(SuiteEntry(row.case))
     return entries
 
 
-def read_suite(path: Path) -> list[Entry]:
+def read_suite(path: Path) -> list[SuiteEntry]:
     document = read_toml(path, "the sweep", FORMAT_VERSION)
     if unknown := [key for key in document if key not in _KEYS]:
         raise SteptimeError(f"{path}: unknown key {unknown[0]!r}; fields go under [defaults] or [[case]]")
     defaults, tables = document.get("defaults", {}), document.get("case", [])
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in (defaults, *tables))):
         raise SteptimeError(f"{path}: write shared fields under [defaults], and each group of cases under [[case]]")
-    entries: list[Entry] = []
+    entries: list[SuiteEntry] = []
     for number, table in enumerate(tables, 1):
         try:
             entries += _expand_table(defaults | table, path.parent)
@@ -103,7 +103,7 @@ def read_suite(path: Path) -> list[Entry]:
     return entries
 
 
-def _expand_table(fields: dict[str, Any], folder: Path) -> list[Entry]:
+def _expand_table(fields: dict[str, Any], folder: Path) -> list[SuiteEntry]:
     only = tuple(map(str, choices("only", fields.pop("only", _DEVICE_TYPES))))
     if wrong := [name for name in only if name not in _DEVICE_TYPES]:
         raise SteptimeError(f"only cannot be {wrong[0]!r}: it should be {either(_DEVICE_TYPES)}")
@@ -111,19 +111,19 @@ def _expand_table(fields: dict[str, Any], folder: Path) -> list[Entry]:
         fields[name] = [beside(folder, item) if isinstance(item, str) else item for item in choices(name, fields[name])]
     if "op" in fields:
         fields.setdefault("kind", "op")
-    return [Entry(case, only) for case in expand(**fields)]
+    return [SuiteEntry(case, only) for case in expand(**fields)]
 
 
-def _override(entries: list[Entry], fields: Mapping[str, object]) -> list[Entry]:
+def _override(entries: list[SuiteEntry], fields: Mapping[str, object]) -> list[SuiteEntry]:
     if not fields:
         return entries
     known = {name for kind in {entry.case.kind for entry in entries} for name in CASE_TYPES[kind].model_fields}
     if unused := [name for name in fields if name not in known]:
         raise SteptimeError(f"none of these cases has a field {unused[0]}; remove it")
     # Cases that differed only in an overridden field are now the same, and run once.
-    merged: dict[Entry, None] = {}
+    merged: dict[SuiteEntry, None] = {}
     for case, only in entries:
         kept = {name: [value] for name, value in case.given().items()} | {"kind": [case.kind]}
         own = {name: value for name, value in fields.items() if name in type(case).model_fields}
-        merged |= dict.fromkeys(Entry(changed, only) for changed in expand(**kept | own))
+        merged |= dict.fromkeys(SuiteEntry(changed, only) for changed in expand(**kept | own))
     return list(merged)
