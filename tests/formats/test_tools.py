@@ -3,7 +3,7 @@ import json
 import pytest
 
 from steptime import SteptimeError
-from steptime.formats.launch import Launch
+from steptime.formats.launch import ProfiledLaunch
 from steptime.formats.read import read_results
 from steptime.formats.tools import agentperfbench, ncu
 
@@ -115,8 +115,8 @@ def test_iron_rows_of_one_test_join_and_its_repeats_part(results):
 
 def test_ncu_pages(samples, results):
     assert ncu.read_launches(samples / "ncu_long.log") == [
-        Launch("add<float, 2>", 12.48, 128, 20, dram_bytes=1.75e6),
-        Launch("gemm", 1250, 256, 108, registers=168),
+        ProfiledLaunch("add<float, 2>", 12.48, 128, 20, dram_bytes=1.75e6),
+        ProfiledLaunch("gemm", 1250, 256, 108, registers=168),
     ]
     (raw,) = results("ncu_raw.csv")
     assert (raw.case.kind, raw.case.device, raw.time_us) == ("kernel", "h100-sxm", 125)

@@ -6,7 +6,7 @@ from steptime.formats.importing import Importing, imported
 from steptime.spec.result import Result
 
 
-class Launch(NamedTuple):
+class ProfiledLaunch(NamedTuple):
     """What the profiler did not measure is None."""
 
     name: str
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     correlation: int | None = None
 
 
-def launch_result(launch: Launch, importing: Importing) -> Result:
+def launch_result(launch: ProfiledLaunch, importing: Importing) -> Result:
     case = importing.case("kernel", {"name": launch.name, "device": launch.device})
     tags = {name: getattr(launch, name) for name in ("block_size", "grid_size", "registers", "dram_bytes", "nvtx")}
     return imported(case, {"time_us": launch.time_us}, tags)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from steptime.formats.importing import Importing
-from steptime.formats.launch import Launch, launch_result
+from steptime.formats.launch import ProfiledLaunch, launch_result
 from steptime.formats.table import Row, Table
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
@@ -75,9 +75,9 @@ def _row(table: Table, number: int, event: dict[str, Any]) -> Row:
     return table.nested((arguments if isinstance(arguments, dict) else {}) | event, number)
 
 
-def _launch(row: Row, devices: dict[str | None, str | None]) -> Launch:
+def _launch(row: Row, devices: dict[str | None, str | None]) -> ProfiledLaunch:
     row.require("name", "dur")
-    return Launch(
+    return ProfiledLaunch(
         name=row.text("name") or "",
         time_us=row.number("dur", "us") or 0.0,
         block_size=_volume(row.numbers("block")),

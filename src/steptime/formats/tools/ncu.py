@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steptime.formats.cells import column_name
 from steptime.formats.importing import Importing
-from steptime.formats.launch import Launch, launch_result
+from steptime.formats.launch import ProfiledLaunch, launch_result
 from steptime.formats.table import Row, Table
 from steptime.formats.table_file import read_table
 from steptime.spec.errors import SteptimeError
@@ -35,7 +35,7 @@ def read(table: Table, importing: Importing) -> Iterator[Result]:
     return importing.each(_launch_rows(table), lambda row: launch_result(_launch(row), importing))
 
 
-def read_launches(path: Path) -> list[Launch]:
+def read_launches(path: Path) -> list[ProfiledLaunch]:
     """Every launch in the file, in order. One that cannot be read raises `SteptimeError`."""
     table = read_table(path, recognises, "Run ncu with --csv")
     importing = Importing({})
@@ -81,13 +81,13 @@ def _pivot(rows: Iterator[Row]) -> Iterator[Row]:
         yield launch
 
 
-def _launch(row: Row) -> Launch:
+def _launch(row: Row) -> ProfiledLaunch:
     row.require("kernel_name")
     time_us = _quantity(row, _DURATION, "us")
     if time_us is None:
         raise SteptimeError("the launch has no duration; collect gpu__time_duration.sum")
     parts = [part for metric in _DRAM_PARTS if (part := _quantity(row, (metric,), "byte")) is not None]
-    return Launch(
+    return ProfiledLaunch(
         name=row.text("kernel_name") or "",
         time_us=time_us,
         block_size=_volume(row.text("block_size")) or row.whole("launch__block_size"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from steptime.formats.launch import Launch
+from steptime.formats.launch import ProfiledLaunch
 
 Event = dict[str, Any]
 
@@ -74,9 +74,9 @@ def device_events(events: Iterable[Event]) -> list[Event]:
     return sorted(chosen, key=lambda event: event["ts"])
 
 
-def launch_of(event: Event) -> Launch:
+def launch_of(event: Event) -> ProfiledLaunch:
     args = event.get("args") or {}
-    return Launch(
+    return ProfiledLaunch(
         name=event["name"],
         time_us=event["dur"],
         block_size=math.prod(args["block"]) if "block" in args else None,

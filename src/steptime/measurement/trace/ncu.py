@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from steptime.formats.launch import Launch
+from steptime.formats.launch import ProfiledLaunch
 from steptime.formats.tools.ncu import read_launches
 from steptime.measurement.trace.records import TracedKernel
 from steptime.spec.case import Generate, Train
@@ -30,7 +30,7 @@ def find_ncu() -> str:
     raise SteptimeError("--ncu needs Nsight Compute's `ncu` on PATH; it comes with the CUDA toolkit")
 
 
-def run_ncu(case: Train | Generate, layers: int | None, clock_control: ClockControl) -> list[Launch]:
+def run_ncu(case: Train | Generate, layers: int | None, clock_control: ClockControl) -> list[ProfiledLaunch]:
     with tempfile.TemporaryDirectory(prefix="steptime-") as folder:
         log = Path(folder, "ncu.csv")
         command = [
@@ -56,7 +56,7 @@ def run_ncu(case: Train | Generate, layers: int | None, clock_control: ClockCont
 
 
 def join_counters(
-    kernels: Sequence[TracedKernel], counted: Sequence[Launch], clock_control: ClockControl
+    kernels: Sequence[TracedKernel], counted: Sequence[ProfiledLaunch], clock_control: ClockControl
 ) -> list[TracedKernel]:
     """Kernels with ncu's time and DRAM bytes. The tools spell names differently, so launches pair up by geometry.
 
@@ -64,7 +64,7 @@ def join_counters(
     and copies, which ncu does not see, keep the profiler's time.
     """
     ours: dict[object, list[int]] = defaultdict(list)
-    theirs: dict[object, list[Launch]] = defaultdict(list)
+    theirs: dict[object, list[ProfiledLaunch]] = defaultdict(list)
     for index, kernel in sorted(enumerate(kernels), key=lambda item: item[1].launch.correlation or 0):
         ours[kernel.launch.grid_size, kernel.launch.block_size].append(index)
     for launch in counted:

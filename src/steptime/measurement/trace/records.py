@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from steptime.formats.launch import Launch
+from steptime.formats.launch import ProfiledLaunch
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Stream
@@ -51,7 +51,7 @@ class Mark(NamedTuple):
 class TracedKernel:
     """One launch on a GPU, or one outermost operator on a CPU."""
 
-    launch: Launch
+    launch: ProfiledLaunch
     call: Call
     #: prefill, decode, forward, backward or optimizer.
     stage: str
