@@ -10,7 +10,7 @@ from torch import Tensor
 
 from steptime.runtime.native.config import DecoderConfig
 from steptime.runtime.native.kernels import Kernels
-from steptime.runtime.native.weights import Layer, Linear, Model
+from steptime.runtime.native.weights import LayerWeights, Linear, Model
 
 # Up to this many rows, a product takes as long as reading its weights.
 GEMV_ROWS = 16
@@ -62,7 +62,7 @@ def logits(model: Model, ops: Kernels, hidden: Tensor) -> Tensor:
 
 
 def _queries_keys_values(
-    config: DecoderConfig, ops: Kernels, layer: Layer, x: Tensor, cos: Tensor, sin: Tensor
+    config: DecoderConfig, ops: Kernels, layer: LayerWeights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each [B, T, H, D], from one fused projection."""
     heads = project(ops, x, layer.qkv).reshape(*x.shape[:2], -1, config.head_dim)

@@ -31,7 +31,7 @@ class Linear(NamedTuple):
         return self.weight.dtype == torch.uint8
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     attention_norm: Tensor
     qkv: Linear
     q_norm: Tensor | None
@@ -47,7 +47,7 @@ class Layer(NamedTuple):
 class Model:
     config: DecoderConfig
     embedding: Tensor
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerWeights, ...]
     norm: Tensor
     head: Linear
 
@@ -127,11 +127,11 @@ class _Loader:
         biases = [self.tensor(f"{block}.{name}_proj.bias", rows) for name, rows in outputs.items() if bias]
         return self.stored(weight, self.quantization)._replace(bias=torch.cat(biases) if bias else None)
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> LayerWeights:
         config, prefix = self.config, f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        return Layer(
+        return LayerWeights(
             attention_norm=self.tensor(f"{prefix}.input_layernorm.weight", config.hidden),
             qkv=self.linear(attention, {"q": queries, "k": keys, "v": keys}, config.hidden, config.qkv_bias),
             q_norm=self.tensor(f"{attention}.q_norm.weight", config.head_dim) if config.qk_norm else None,
