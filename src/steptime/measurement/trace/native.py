@@ -16,7 +16,7 @@ from steptime.runtime.check import DTYPES
 from steptime.runtime.native import decoder
 from steptime.runtime.native.engine import Engine
 from steptime.runtime.native.kernels import Kernels, load_kernels
-from steptime.runtime.native.weights import Linear, Model
+from steptime.runtime.native.weights import LinearWeights, Model
 
 #: Generates, and calls its argument once the first token is there.
 Generator = Callable[[Callable[[], None]], object]
@@ -49,7 +49,7 @@ def marked_generation(engine: Engine, prompts: Tensor, new_tokens: int, marker: 
         ops = _marked_kernels(model, engine.choice.decode, keys, marker)
         steps.append((ops, torch.zeros_like(lengths[:, None]), lengths[:, None] - 1, lengths))
 
-    def marked_project(ops: Kernels, x: Tensor, linear: Linear) -> Tensor:
+    def marked_project(ops: Kernels, x: Tensor, linear: LinearWeights) -> Tensor:
         role = roles.get(id(linear), "lm_head")
         with marker.range(role, Mark(role=role)):
             return project(ops, x, linear)

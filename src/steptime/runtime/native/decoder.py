@@ -10,7 +10,7 @@ from torch import Tensor
 
 from steptime.runtime.native.config import DecoderConfig
 from steptime.runtime.native.kernels import Kernels
-from steptime.runtime.native.weights import LayerWeights, Linear, Model
+from steptime.runtime.native.weights import LayerWeights, LinearWeights, Model
 
 # Up to this many rows, a product takes as long as reading its weights.
 GEMV_ROWS = 16
@@ -75,7 +75,7 @@ def _queries_keys_values(
     return ops.rope(q, cos, sin), ops.rope(k, cos, sin), v
 
 
-def project(ops: Kernels, x: Tensor, linear: Linear) -> Tensor:
+def project(ops: Kernels, x: Tensor, linear: LinearWeights) -> Tensor:
     """x @ weight.T + bias."""
     weight, scales = linear.weight, linear.scales
     few_rows = x.numel() <= GEMV_ROWS * x.shape[-1]

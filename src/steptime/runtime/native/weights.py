@@ -19,7 +19,7 @@ from steptime.spec.errors import SteptimeError
 Quantization = Literal["none", "int8", "int4"]
 
 
-class Linear(NamedTuple):
+class LinearWeights(NamedTuple):
     #: [outputs, inputs] as floats or int8, or [outputs, inputs / 2] as uint8 that hold two 4-bit values.
     weight: Tensor
     #: int8: one for each output. int4: one for each 32 weights.
@@ -33,14 +33,14 @@ class Linear(NamedTuple):
 
 class LayerWeights(NamedTuple):
     attention_norm: Tensor
-    qkv: Linear
+    qkv: LinearWeights
     q_norm: Tensor | None
     k_norm: Tensor | None
     window: int | None
-    output: Linear
+    output: LinearWeights
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    gate_up: LinearWeights
+    down: LinearWeights
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Model:
     embedding: Tensor
     layers: tuple[LayerWeights, ...]
     norm: Tensor
-    head: Linear
+    head: LinearWeights
 
     @property
     def device(self) -> torch.device:
@@ -60,7 +60,7 @@ class Model:
         return self.embedding.dtype
 
     @property
-    def linears(self) -> Iterator[Linear]:
+    def linears(self) -> Iterator[LinearWeights]:
         for layer in self.layers:
             yield from (layer.qkv, layer.output, layer.gate_up, layer.down)
         yield self.head
@@ -113,15 +113,15 @@ class _Loader:
     quantization: Quantization
     pages: HugePages
 
-    def stored(self, weight: Tensor, quantization: Quantization) -> Linear:
+    def stored(self, weight: Tensor, quantization: Quantization) -> LinearWeights:
         if quantization == "none":
-            return Linear(self.pages.place(weight))
-        return Linear(*map(self.pages.place, (pack_int4 if quantization == "int4" else quantize_int8)(weight)))
+            return LinearWeights(self.pages.place(weight))
+        return LinearWeights(*map(self.pages.place, (pack_int4 if quantization == "int4" else quantize_int8)(weight)))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(name, *shape).to(self.device, self.dtype, copy=True)
 
-    def linear(self, block: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
+    def linear(self, block: str, outputs: dict[str, int], inputs: int, bias: bool) -> LinearWeights:
         """The projections named in `outputs`, stacked into one."""
         weight = torch.cat([self.tensor(f"{block}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()])
         biases = [self.tensor(f"{block}.{name}_proj.bias", rows) for name, rows in outputs.items() if bias]
