@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from steptime.measurement.environment import Hardware, resolved_name
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.processes.worker import Worker
 from steptime.spec.errors import SteptimeError, either, require_extra
 from steptime.spec.result import Result
@@ -74,14 +74,14 @@ class ClusterExecutor:
     def _cores_per_gpu(self, gpus: int) -> int:
         return int(min(node.get("CPU", 0) for node in self._nodes)) // gpus
 
-    def _finish(self, task: Any) -> Reply:
+    def _finish(self, task: Any) -> Response:
         try:
-            reply: Reply = self._ray.get(task)
+            reply: Response = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
-            return Reply("error", f"a node failed; each needs steptime[measure] installed: {_last_line(error)}")
+            return Response("error", f"a node failed; each needs steptime[measure] installed: {_last_line(error)}")
         return reply
 
-    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
+    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Response], None, None]:
         pending = {self._submit(request, self.hardware): position for position, request in enumerate(requests)}
         try:
             while pending:
@@ -109,18 +109,18 @@ def _check_address(address: str) -> None:
         raise SteptimeError(f"no Ray cluster answers at {address} ({error}); see `ray status`") from None
 
 
-def _run_on_node(request: Request | None, expected: Hardware | None) -> Reply:
+def _run_on_node(request: Request | None, expected: Hardware | None) -> Response:
     """With no request, the node's hardware."""
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
         worker = _worker(gpus)
     except SteptimeError as error:
-        return Reply("error", str(error))
+        return Response("error", str(error))
     node, found = socket.gethostname(), worker.hardware
     if request is None or expected is None:
-        return Reply("ok", found)
+        return Response("ok", found)
     if (found.name, found.versions) != (expected.name, expected.versions):
-        return Reply("error", f"node {node} differs from the others in its device ({found.name}) or its libraries")
+        return Response("error", f"node {node} differs from the others in its device ({found.name}) or its libraries")
     reply = worker.call(request)
     if isinstance(reply.value, Result):
         reply.value.tags |= {"node": node} | ({"node_gpus": gpus} if gpus else {})

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Protocol
 
 from steptime.measurement.environment import Hardware
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.processes.torchrun import torchrun_place
 from steptime.measurement.processes.worker import Worker
 from steptime.spec.errors import SteptimeError
@@ -15,7 +15,7 @@ class Executor(Protocol):
     #: GPUs in each node, when one case may span several nodes.
     node_size: int | None
 
-    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
+    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Response], None, None]:
         """Each request's position and reply, as it finishes."""
 
     def close(self) -> None: ...
@@ -34,7 +34,7 @@ class LocalExecutor:
         if place and (reply := self._worker.call("follow" if self.is_follower else "lead")).status != "ok":
             raise SteptimeError(f"could not join the torchrun job: {reply.value}")
 
-    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
+    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Response], None, None]:
         for position, request in enumerate(requests):
             yield position, self._worker.call(request)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from steptime.measurement.environment import git_commit, git_is_dirty, new_run, timestamp
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.support import check_supported, settle, uses_fsdp
 from steptime.measurement.timer import DEFAULT_RULE, Rule
 from steptime.prediction.profile import Profile
@@ -154,7 +154,7 @@ def _across_nodes(case: Train | Generate | Op, world_size: int, node_size: int) 
     return case.replace(nodes=nodes)
 
 
-def _result(slot: Slot, reply: Reply) -> Result:
+def _result(slot: Slot, reply: Response) -> Result:
     if reply.status != "ok":
         fits = False if reply.status == "oom" else None
         return Result(slot.case, "measured", reply.status, fits=fits, message=reply.value)

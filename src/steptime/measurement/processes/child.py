@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, NoReturn
 
 from steptime.measurement.environment import Hardware, hardware_at_hand, synchronize, torch_device
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 from steptime.spec.errors import SteptimeError
 
 # How torch, the CUDA driver, cuBLAS, cuDNN, NCCL and C++ word it.
@@ -59,14 +59,14 @@ def _die_with_server(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _answer(request: Request, seat: Seat) -> Reply:
+def _answer(request: Request, seat: Seat) -> Response:
     try:
         if request.ranks > 1 or request.grouped:
             _join(request.ranks, seat)
         value = resolve_name(request.function)(*request.arguments)
         if request.ranks > 1:
             resolve_name("steptime.measurement.ranks:barrier")()
-        return Reply("ok", value)
+        return Response("ok", value)
     except Exception as error:
         traceback.print_exc()
         sys.stderr.flush()
@@ -77,18 +77,18 @@ def tells_of_no_memory(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
 
 
-def explain(error: BaseException) -> Reply:
+def explain(error: BaseException) -> Response:
     text = " ".join(str(error).split())
     if isinstance(error, SteptimeError):
-        return Reply("error", text)
+        return Response("error", text)
     cause: BaseException | None = error
     # torch.compile wraps what a kernel raised.
     while cause:
         said = " ".join(str(cause).split())
         if isinstance(cause, MemoryError) or tells_of_no_memory(said):
-            return Reply("oom", said[:_MAX_MESSAGE] or "out of memory")
+            return Response("oom", said[:_MAX_MESSAGE] or "out of memory")
         cause = cause.__cause__ or cause.__context__
-    return Reply("error", f"{type(error).__name__}: {text[:_MAX_MESSAGE]} (STEPTIME_DEBUG=1 shows the traceback)")
+    return Response("error", f"{type(error).__name__}: {text[:_MAX_MESSAGE]} (STEPTIME_DEBUG=1 shows the traceback)")
 
 
 def _join(ranks: int, seat: Seat) -> None:

@@ -15,7 +15,7 @@ class Request(NamedTuple):
     host_memory_bytes: int | None = None
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: Literal["ok", "oom", "error"]
     #: The first rank's return value, or else one line on what went wrong.
     value: Any

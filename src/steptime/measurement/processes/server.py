@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from steptime.measurement.processes import child, host_memory, torchrun
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 
 _POLL_S = 0.05
 
@@ -44,21 +44,21 @@ class _Rank:
             self._status = ended[1]
         return self._status is not None
 
-    def reply(self) -> Reply:
+    def reply(self) -> Response:
         with suppress(EOFError, OSError):
             if self.replies.poll():
-                reply: Reply = self.replies.recv()
+                reply: Response = self.replies.recv()
                 return reply
         self.kill()
         code = self.reap()
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         if code == -signal.SIGKILL:
-            return Reply("error", "the case was killed, perhaps by the system for lack of memory")
+            return Response("error", "the case was killed, perhaps by the system for lack of memory")
         said = self.log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
         # bitsandbytes prints a CUDA error and exits, instead of raising.
         if child.tells_of_no_memory(said):
-            return Reply("oom", said)
-        return Reply("error", f"the case crashed ({how})" + (f": {said}" if said else ""))
+            return Response("oom", said)
+        return Response("error", f"the case crashed ({how})" + (f": {said}" if said else ""))
 
     def kill(self) -> None:
         with suppress(OSError):
@@ -91,7 +91,7 @@ class Server:
             if self._channel and self._place and self._place.rank == 0:
                 self._channel.close()
 
-    def _obey(self, command: str) -> Reply:
+    def _obey(self, command: str) -> Response:
         """`lead` and `follow` join the other ranks of a torchrun job. Following lasts until the sweep ends."""
         assert self._place
         self._channel = channel = torchrun.Channel(self._place)
@@ -104,14 +104,14 @@ class Server:
                     break
                 elif self._place.rank < request.ranks:
                     self._run(request)
-        return Reply("ok", None)
+        return Response("ok", None)
 
-    def _lead(self, request: Request) -> Reply:
+    def _lead(self, request: Request) -> Response:
         if self._channel:
             self._channel.announce(request)
         return self._run(request)
 
-    def _run(self, request: Request) -> Reply:
+    def _run(self, request: Request) -> Response:
         limit = request.host_memory_bytes or int(host_memory.available_bytes() * host_memory.USABLE_SHARE)
         ranks: list[_Rank] = []
         with tempfile.TemporaryDirectory(prefix="steptime-") as folder:
@@ -139,7 +139,7 @@ class Server:
         store = partial(_file_store, f"{folder}/store", request.ranks)
         return [child.Seat(rank, rank, store, request.ranks) for rank in range(request.ranks)]
 
-    def _watch(self, ranks: list[_Rank], timeout_s: float | None, limit_bytes: int) -> Reply:
+    def _watch(self, ranks: list[_Rank], timeout_s: float | None, limit_bytes: int) -> Response:
         """The first rank's value, or the first failure of any rank."""
         start, waiting = time.monotonic(), list(ranks)
         while True:
@@ -151,9 +151,11 @@ class Server:
             if self._channel and (outcome := self._channel.outcome()):
                 return outcome
             if host_memory.added_bytes(rank.pid for rank in ranks) > limit_bytes:
-                return Reply("oom", f"stopped on passing the {limit_bytes / 2**30:.1f} GiB of host memory it may use")
+                return Response(
+                    "oom", f"stopped on passing the {limit_bytes / 2**30:.1f} GiB of host memory it may use"
+                )
             if timeout_s and time.monotonic() - start > timeout_s:
-                return Reply("error", f"timed out after {timeout_s:g} s; raise --timeout")
+                return Response("error", f"timed out after {timeout_s:g} s; raise --timeout")
 
     def _wait(self, pipes: list[Connection]) -> list[Any]:
         """The caller sends nothing while a request runs, so its connection stirs only by closing."""

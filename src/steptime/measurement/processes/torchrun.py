@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 
 
 class Place(NamedTuple):
@@ -57,16 +57,16 @@ class Channel:
         request: Request | None = pickle.loads(self._store.get(f"{self._number}/request"))
         return request
 
-    def conclude(self, reply: Reply) -> None:
+    def conclude(self, reply: Response) -> None:
         """End the request on every rank. The first outcome stands."""
         outcome = reply._replace(value=None) if reply.status == "ok" else reply
         self._store.compare_set(f"{self._number}/outcome", "", pickle.dumps(outcome))
 
-    def outcome(self) -> Reply | None:
+    def outcome(self) -> Response | None:
         key = f"{self._number}/outcome"
         return pickle.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def close(self) -> None:
         with suppress(RuntimeError):
-            self.conclude(Reply("error", "interrupted"))
+            self.conclude(Response("error", "interrupted"))
             self.announce(None)

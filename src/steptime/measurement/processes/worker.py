@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Self
 
 from steptime.measurement.environment import Hardware
-from steptime.measurement.processes.messages import Reply, Request
+from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.processes.torchrun import torchrun_place
 from steptime.spec.errors import SteptimeError
 
@@ -44,18 +44,18 @@ class Worker:
         if place := torchrun_place():
             self.hardware = self.hardware._replace(devices=place.world_size)
 
-    def call(self, request: Request | str) -> Reply:
+    def call(self, request: Request | str) -> Response:
         """A word in place of a request is a command of the server's own."""
         try:
             if self._server is None:
                 self._start()
             self._connection.send(request)
-            reply: Reply = self._connection.recv()
+            reply: Response = self._connection.recv()
         except (EOFError, ConnectionError):
             self._log.seek(0)
             said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.close()
-            return Reply("error", f"the measuring process died: {said or 'it was killed'}")
+            return Response("error", f"the measuring process died: {said or 'it was killed'}")
         except BaseException:
             # After Ctrl-C the reply would otherwise answer the next request.
             self.close()
