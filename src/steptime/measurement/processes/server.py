@@ -24,7 +24,7 @@ class _CallerGone(Exception):
 
 
 class _Rank:
-    def __init__(self, request: Request, seat: child.Seat, server: "Server", log: Path) -> None:
+    def __init__(self, request: Request, seat: child.Seat, server: "ForkServer", log: Path) -> None:
         self.rank, self.log = seat.rank, log
         self.replies, theirs = Pipe(duplex=False)
         with theirs, log.open("wb") as output:
@@ -72,7 +72,7 @@ class _Rank:
         return os.waitstatus_to_exitcode(self._status)
 
 
-class Server:
+class ForkServer:
     def __init__(self, caller: Connection, caller_pid: int) -> None:
         self.caller, self._caller_pid = caller, caller_pid
         #: Nothing is ever written; children see it close when this process ends.
@@ -176,7 +176,7 @@ def _file_store(path: str, ranks: int) -> Any:
 
 
 def main() -> NoReturn:
-    server = Server(Connection(int(sys.argv[1])), os.getppid())
+    server = ForkServer(Connection(int(sys.argv[1])), os.getppid())
     # Collecting during imports frees nothing, and in a child it would copy every page that it looked at.
     gc.disable()
     for module in sys.argv[2:]:
