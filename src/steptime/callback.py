@@ -16,7 +16,7 @@ from transformers import TrainerCallback  # noqa: E402
 
 from steptime.measurement import environment  # noqa: E402
 from steptime.measurement.observed.peak import PeakMemory  # noqa: E402
-from steptime.measurement.observed.recording import Batch, Step, observed_result  # noqa: E402
+from steptime.measurement.observed.recording import Batch, ObservedStep, observed_result  # noqa: E402
 from steptime.measurement.observed.setup import Setup, describe_setup  # noqa: E402
 from steptime.spec.case import Train  # noqa: E402
 from steptime.spec.result import Result  # noqa: E402
@@ -42,7 +42,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
         self.result: Result | None = None
         self._hook: Any = None
         self._setup: Setup | None = None
-        self._steps: list[Step] = []
+        self._steps: list[ObservedStep] = []
         self._batches: list[Batch] = []
         self._started: float | None = None
 
@@ -71,7 +71,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
                 environment.synchronize()
                 seconds, self._started = time.perf_counter() - self._started, None
                 self._memory.end()
-                self._steps.append(Step.of(seconds, self._batches))
+                self._steps.append(ObservedStep.of(seconds, self._batches))
                 if len(self._steps) >= self._warmup + self._wanted:
                     self._record()
 

@@ -47,7 +47,7 @@ class Batch(NamedTuple):
         return max(self.rows, int((self.positions == 1).sum()))
 
 
-class Step(NamedTuple):
+class ObservedStep(NamedTuple):
     seconds: float
     #: Of each micro-batch.
     rows: tuple[int, ...]
@@ -65,7 +65,7 @@ class Step(NamedTuple):
 
 
 def observed_result(
-    setup: Setup, steps: Sequence[Step], warmup: int, peak_bytes: int | None, overrides: Mapping[str, Any]
+    setup: Setup, steps: Sequence[ObservedStep], warmup: int, peak_bytes: int | None, overrides: Mapping[str, Any]
 ) -> Result:
     """An epoch's last step may be short of samples, so only steps of the fullest shape count."""
     if len(steps) <= warmup:
@@ -101,7 +101,7 @@ def observed_result(
     )
 
 
-def _shape_fields(steps: Sequence[Step]) -> dict[str, Any]:
+def _shape_fields(steps: Sequence[ObservedStep]) -> dict[str, Any]:
     seq = max(length for step in steps for length in step.lengths)
     rows, samples = sum(sum(step.rows) for step in steps), sum(step.samples for step in steps)
     fields: dict[str, Any] = {"batch": max(steps[0].rows), "accumulation": len(steps[0].rows), "seq": seq}
