@@ -73,7 +73,7 @@ def measure_commits(
     check_command([suite] if suite else command, runs)
     MetricChoice(metrics)
     benchmark: interleave.Benchmark = (
-        interleave.Suite(suite, command, timeout_s)
+        interleave.SuiteCommand(suite, command, timeout_s)
         if suite
         else interleave.Command(command, name or shlex.join(command), timeout_s)
     )

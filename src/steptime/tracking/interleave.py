@@ -47,7 +47,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Suite:
+class SuiteCommand:
     """Run by `steptime measure cases`. In steptime's own repository, that is each commit's own steptime."""
 
     name_or_file: str
