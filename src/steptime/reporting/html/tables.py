@@ -26,14 +26,14 @@ _MAX_ROWS = 10_000
 _MAX_BYTES = 3_000_000
 
 
-class Table(NamedTuple):
+class HtmlTable(NamedTuple):
     title: str
     note: str
     columns: list[str]
     rows: list[list[TableCell]]
 
 
-def case_tables(summaries: Sequence[Summary]) -> list[Table]:
+def case_tables(summaries: Sequence[Summary]) -> list[HtmlTable]:
     by_kind: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
         by_kind[summary.case.kind].append(summary)
@@ -43,7 +43,7 @@ def case_tables(summaries: Sequence[Summary]) -> list[Table]:
     return [_table(title, by_kind[kind], room[kind]) for kind, title in _TITLES.items() if kind in by_kind]
 
 
-def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> Table:
+def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> HtmlTable:
     faulty = [summary for summary in summaries if summary.status in ("failed", "error")]
     sound = [summary for summary in summaries if summary.status in ("ok", "oom")]
     rows = []
@@ -55,7 +55,7 @@ def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> Table:
         rows.append(row)
     used = [index for index in range(len(_COLUMNS)) if any(row[index] is not None for row in rows)]
     note = f"Holds {len(rows):,} of {len(summaries):,} cases; steptime export has them all."
-    return Table(
+    return HtmlTable(
         title,
         note if len(rows) < len(summaries) else "",
         [_COLUMNS[index] for index in used],
