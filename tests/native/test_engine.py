@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from steptime import SteptimeError
 from steptime.runtime import triton_launch
 from steptime.runtime.cpp import kernels as cpp_kernels
-from steptime.runtime.cpp.library import Tape
+from steptime.runtime.cpp.library import CallTape
 from steptime.runtime.native.engine import Engine
 from steptime.runtime.native.huge_pages import HugePages
 from steptime.runtime.native.kernels import choose
@@ -88,7 +88,7 @@ def test_one_torch_operator_turns_the_tape_off(cpp, folder, load):
 
 
 def test_a_tape_replays_on_new_values_and_refuses_if_it_missed_a_copy(cpp):
-    x, whole, partial = torch.ones(2, 3), Tape(), Tape()
+    x, whole, partial = torch.ones(2, 3), CallTape(), CallTape()
     with whole.record():
         out = cpp_kernels.add(cpp_kernels.add(x, x), x[:1])
     x.fill_(2)

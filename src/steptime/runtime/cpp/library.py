@@ -73,7 +73,7 @@ def launch(kernel: str, *arguments: Argument) -> None:
     _run(call)
 
 
-class Tape:
+class CallTape:
     """Kernel calls over fixed buffers. One C call replays them all, with no Python or dispatch in between."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steptime.runtime import cuda_graph
-from steptime.runtime.cpp.library import Tape
+from steptime.runtime.cpp.library import CallTape
 from steptime.runtime.native import decoder
 from steptime.runtime.native.kernels import choose, load_kernels
 from steptime.runtime.native.sampling import Sampling
@@ -126,7 +126,7 @@ class Engine:
             return _cuda_graph(self._whole_step)
         # Another backend's kernel could bypass torch, and the tape would not know that it had missed it.
         if {"cpp"} <= set(self.choice.decode.values()) <= {"cpp", "torch"}:
-            tape = Tape()
+            tape = CallTape()
             with tape.record():
                 logits = self._forward()
             if not tape.missed:
