@@ -21,7 +21,7 @@ CALL_BYTES = 24 * 8
 
 Argument = Tensor | torch.dtype | int | float | None
 
-_recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
+_recording: ContextVar["CallTape | None"] = ContextVar("recording", default=None)
 
 
 @cache
