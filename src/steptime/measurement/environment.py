@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from steptime.measurement.engines.registry import DEFAULT_ENGINE
 from steptime.spec.case import Generate, Op, Train
 from steptime.spec.device import LOCAL, Device, load_device
 from steptime.spec.errors import SteptimeError
@@ -98,7 +99,7 @@ def localise(case: Runnable, hardware: Hardware) -> Runnable:
     if hardware.type == "cpu":
         defaults["precision"] = "fp32"
     if isinstance(case, Generate):
-        defaults["engine"] = "transformers"
+        defaults["engine"] = DEFAULT_ENGINE
     fields: dict[str, Any] = defaults | {name: value for name, value in case.given().items() if value is not None}
     fields["device"] = _device_name(case.device, hardware)
     localised = type(case)(**fields)

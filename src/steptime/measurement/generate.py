@@ -1,4 +1,4 @@
-"""A runnable greedy generation on transformers."""
+"""Runs and measures greedy generation on transformers."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from steptime.measurement import models
-from steptime.measurement.environment import torch_device
+from steptime.measurement.environment import synchronize, torch_device
+from steptime.measurement.memory import cpu_tensor_peak
+from steptime.measurement.summary import confirm_compiled, generation_result
+from steptime.measurement.timer import Rule, time_generation
+from steptime.measurement.watch import Watch
 from steptime.spec.case import Generate
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
+from steptime.spec.result import Result
 
 _BITS = {"int8": 8, "int4": 4}
 # What newer versions of transformers call past_key_values, and what Mamba calls it in older ones.
@@ -79,6 +84,22 @@ class Generation:
         """What stays in memory between calls."""
         cached = tree_leaves([vars(layer) for cache in self._caches.values() for layer in cache.layers])
         return [*self.model.parameters(), *self.model.buffers(), *filter(torch.is_tensor, cached)]
+
+
+def measure_generation(case: Generate, rule: Rule, real_weights: bool) -> Result:
+    if case.compile and case.new_tokens == 1:
+        raise SteptimeError("transformers compiles only the tokens after the first; raise new_tokens")
+    watch = Watch()
+    run = Generation(case, real_weights=real_weights)
+    timing = time_generation(run, watch.lengthen(rule), sync=synchronize, before=run.load_batches, watch=watch)
+    result = generation_result(case, timing)
+    result.metrics["params"] = run.params
+    watch.annotate(result, timing, cpu_tensor_peak(run, run.tensors()) if run.device.type == "cpu" else None)
+    if case.quantization in ("int8", "int4"):
+        result.tags["quantizer"] = "bitsandbytes"
+    if case.compile:
+        confirm_compiled(result)
+    return result
 
 
 class _FirstToken:

@@ -3,23 +3,20 @@
 import os
 import sys
 from importlib import import_module
-from typing import Any
 
 import torch
 
 from steptime.measurement import ranks
+from steptime.measurement.engines.registry import RUNNERS
 from steptime.measurement.environment import synchronize, torch_device
-from steptime.measurement.generate import Generation
 from steptime.measurement.memory import cpu_tensor_peak
-from steptime.measurement.native import measure_native
 from steptime.measurement.operators import measure_op
-from steptime.measurement.summary import generation_result, timed_result
+from steptime.measurement.summary import confirm_compiled, timed_result
 from steptime.measurement.support import needs_bitsandbytes
-from steptime.measurement.timer import Rule, time_calls, time_generation
+from steptime.measurement.timer import Rule, time_calls
 from steptime.measurement.train import TrainStep
 from steptime.measurement.watch import Watch
 from steptime.spec.case import Generate, Op, Train
-from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
 
@@ -30,10 +27,8 @@ def measure_case(case: Train | Generate | Op, rule: Rule, real_weights: bool = F
     else:
         if isinstance(case, Train):
             result = _measure_train(case, rule, real_weights)
-        elif case.engine == "native":
-            result = measure_native(case, rule, real_weights=real_weights)
         else:
-            result = _measure_generate(case, rule, real_weights)
+            result = RUNNERS[case.engine].measure(case, rule, real_weights)
         result.tags["weights"] = "real" if real_weights else "random"
     result.tags["process"] = os.getpid()
     if torch_device() == "cpu":
@@ -73,34 +68,8 @@ def _measure_train(case: Train, rule: Rule, real_weights: bool) -> Result:
     if case.loss == "fused":
         result.warnings += ("The fused loss ran as plain torch operators; Liger's kernel is faster.",)
     if case.compile:
-        _confirm_compiled(result)
+        confirm_compiled(result)
     return result
-
-
-def _measure_generate(case: Generate, rule: Rule, real_weights: bool) -> Result:
-    if case.compile and case.new_tokens == 1:
-        raise SteptimeError("transformers compiles only the tokens after the first; raise new_tokens")
-    watch = Watch()
-    run = Generation(case, real_weights=real_weights)
-    timing = time_generation(run, watch.lengthen(rule), sync=synchronize, before=run.load_batches, watch=watch)
-    result = generation_result(case, timing)
-    result.metrics["params"] = run.params
-    watch.annotate(result, timing, cpu_tensor_peak(run, run.tensors()) if run.device.type == "cpu" else None)
-    if case.quantization in ("int8", "int4"):
-        result.tags["quantizer"] = "bitsandbytes"
-    if case.compile:
-        _confirm_compiled(result)
-    return result
-
-
-def _confirm_compiled(result: Result) -> None:
-    """torch.compile can fall back to eager without a word, as under TORCHDYNAMO_DISABLE."""
-    counters: Any = import_module("torch._dynamo.utils").counters
-    if not (graphs := counters["stats"]["unique_graphs"]):
-        raise SteptimeError("torch.compile compiled nothing; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
-    result.tags["compiled_graphs"] = graphs
-    # A hit in Inductor's cache on disk makes compile_ms several times shorter.
-    result.tags["compile_cache"] = "cold" if counters["inductor"]["fxgraph_cache_miss"] else "warm"
 
 
 def _hide_bitsandbytes() -> None:

@@ -2,9 +2,12 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
 
 from steptime.measurement.timer import Timing
 from steptime.spec.case import Case, Generate
+from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
 
@@ -42,3 +45,13 @@ def generation_result(case: Generate, timing: Timing) -> Result:
         rates["tokens_per_s"] = [case.batch * decoded / decode for _, decode in timing.laps]
     times["total_ms"] = [seconds * 1e3 for seconds in timing.seconds]
     return timed_result(case, timing, times, rates, compiled=case.compile)
+
+
+def confirm_compiled(result: Result) -> None:
+    """torch.compile can fall back to eager without a word, as under TORCHDYNAMO_DISABLE."""
+    counters: Any = import_module("torch._dynamo.utils").counters
+    if not (graphs := counters["stats"]["unique_graphs"]):
+        raise SteptimeError("torch.compile compiled nothing; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
+    result.tags["compiled_graphs"] = graphs
+    # A hit in Inductor's cache on disk makes compile_ms several times shorter.
+    result.tags["compile_cache"] = "cold" if counters["inductor"]["fxgraph_cache_miss"] else "warm"

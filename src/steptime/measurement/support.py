@@ -6,13 +6,14 @@ from typing import cast
 
 from steptime.formats.cases import beside
 from steptime.graph.setup import lacks_sdpa
+from steptime.measurement.engines.registry import RUNNERS, runner_of
 from steptime.measurement.environment import Hardware, Runnable, localise
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Attention
 from steptime.spec.case import Generate, Op, Train
 from steptime.spec.dtypes import PRECISIONS
-from steptime.spec.errors import SteptimeError, require_extra
+from steptime.spec.errors import SteptimeError, either, require_extra
 from steptime.spec.models.load import load_architecture
 
 
@@ -60,7 +61,10 @@ def refusals(case: Train | Generate | Op, hardware: Hardware) -> Iterator[str]:
         yield from _train_reasons(case, hardware)
         yield from _attention_reasons(case, hardware, load_architecture(case.model))
     elif isinstance(case, Generate):
-        yield from _generate_reasons(case, load_architecture(case.model))
+        if runner := runner_of(case):
+            yield from runner.refusals(case, load_architecture(case.model))
+        else:
+            yield f"engine {case.engine} is not run by steptime; use {either(RUNNERS)}, or import its benchmark's file"
 
 
 def _device_reasons(case: Train | Generate | Op, hardware: Hardware) -> Iterator[str]:
@@ -117,24 +121,9 @@ def _attention_reasons(case: Train, hardware: Hardware, architecture: Architectu
         yield f"attention flash runs through SDPA, which has no sliding window; use sdpa, or seq up to {windows[0]}"
 
 
-def _generate_reasons(case: Generate, architecture: Architecture) -> Iterator[str]:
-    if case.is_server:
-        yield f"engine {case.engine} is not run by steptime; use transformers or native, or import its benchmark's file"
-    if case.engine != "transformers":
-        return
-    if case.gpus > 1:
-        yield "tensor parallelism is predicted only; measure generation with gpus 1"
-    if case.quantization == "fp8":
-        yield "quantization fp8 is predicted only; use none, int8 or int4"
-    if case.quantization is None and architecture.quantization:
-        yield f"{case.model}'s {architecture.quantization} weights cannot be run; set quantization none, int8 or int4"
-    if case.kv_dtype not in (None, weights := PRECISIONS[case.precision].weights):
-        yield f"kv_dtype {case.kv_dtype} cannot be measured, since transformers caches in {weights}; leave it out"
-    if 0 < architecture.learned_positions < case.prompt + case.new_tokens - 1:
-        yield f"{case.model} has only {architecture.learned_positions} learned positions; lower prompt or new_tokens"
-
-
 def needs_bitsandbytes(case: Train | Generate | Op) -> bool:
     if isinstance(case, Train):
         return case.method == "qlora" or "8bit" in case.optimizer
-    return isinstance(case, Generate) and case.engine == "transformers" and case.quantization in ("int8", "int4")
+    if isinstance(case, Generate) and (runner := runner_of(case)):
+        return case.quantization in runner.bitsandbytes_formats
+    return False

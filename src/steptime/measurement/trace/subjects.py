@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from steptime.measurement import models
+from steptime.measurement.engines.registry import RUNNERS
 from steptime.measurement.generate import Generation
 from steptime.measurement.native import NativeGeneration
 from steptime.measurement.trace.native import Generator, marked_generation
@@ -29,9 +30,13 @@ class Subject(NamedTuple):
 
 def build_subject(case: Train | Generate, layers: int | None) -> Subject:
     """`layers` is None for the whole model, and otherwise fewer than it has."""
+    if isinstance(case, Generate):
+        return RUNNERS[case.engine].trace_subject(case, layers)
+    return transformers_subject(case, layers)
+
+
+def transformers_subject(case: Train | Generate, layers: int | None) -> Subject:
     marker = Marker()
-    if isinstance(case, Generate) and case.engine == "native":
-        return _native_subject(case, marker)
     kinds = _layer_kinds(case.model, layers) if layers else []
     step = TrainStep(case, layers=layers) if isinstance(case, Train) else Generation(case, layers=layers)
     whole, traced = Counter(kinds), Counter(kinds[:layers])
@@ -51,8 +56,8 @@ def build_subject(case: Train | Generate, layers: int | None) -> Subject:
     return Subject(step, run_marked, marker)
 
 
-def _native_subject(case: Generate, marker: Marker) -> Subject:
-    run = NativeGeneration(case)
+def native_subject(case: Generate) -> Subject:
+    run, marker = NativeGeneration(case), Marker()
     if simulated := [name for name in run.engine.choice.backends if load_backend(name).simulated(run.device)]:
         raise SteptimeError(f"backend {simulated[0]} is only simulated here, so it has no times to trace")
     marked = run if case.compile else marked_generation(run.engine, run.prompts, case.new_tokens, marker)

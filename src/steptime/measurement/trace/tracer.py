@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from steptime.measurement.engines.registry import runner_of
 from steptime.measurement.environment import Hardware, synchronize
 from steptime.measurement.processes.child import explain
 from steptime.measurement.support import check_supported, uses_fsdp
@@ -66,8 +67,8 @@ def record_trace(
         )
     if case.compile:
         notes.append("Compiling fuses across modules, so the model's kernels have no role.")
-    elif case.engine == "native":
-        notes.append("Decoding ran kernel by kernel to be traced; the engine itself replays a recorded step.")
+    elif runner := runner_of(case):
+        notes += runner.trace_notes
     if ncu:
         kernels = join_counters(kernels, counted, ncu)
         notes.append(_ncu_note(kernels, ncu))
@@ -83,8 +84,8 @@ def _check(case: Train | Generate, hardware: Hardware, layers: int | None, ncu: 
         raise SteptimeError(f"--ncu needs an NVIDIA GPU, and the device at hand is {hardware.name}")
     if layers and case.compile:
         raise SteptimeError("a compiled step's kernels belong to no layer, so they cannot be scaled; drop --layers")
-    if layers and case.engine == "native":
-        raise SteptimeError("the native engine loads whole models; drop --layers, or use engine transformers")
+    if layers and (runner := runner_of(case)) and runner.layers_refusal:
+        raise SteptimeError(runner.layers_refusal)
     check_supported(case, hardware)
 
 

@@ -1,0 +1,1 @@
+"""The generation engines that can be measured, one module each. Importing them loads no torch."""
