@@ -66,7 +66,7 @@ def _write_terminal(plan: Plan) -> None:
 
 def _notes(plan: Plan) -> list[str]:
     """A cap on a search that found nothing is part of its verdict. Otherwise it is a note."""
-    notes = []
+    notes: list[str] = []
     for each in plan.workloads:
         notes += each.notes
         if each.best:
