@@ -9,7 +9,7 @@ SAME_REQUESTS = {
     "own.jsonl": '{"arrival_s":0,"prompt":600,"new_tokens":20}\n{"arrival_s":1.5,"prompt":700,"new_tokens":9}\n',
     "azure.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     "2024-01-31 23:59:59.2500000,600,20\n2024-02-01 00:00:00.7500000,700,9\n",
-    "burstgpt.csv": "Timestamp,Model,LiveRequest tokens,Response tokens,Total tokens,Log Type\n"
+    "burstgpt.csv": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     "5,A,600,20,620,API log\n6,A,50,0,50,API log\n6.5,A,700,9,709,API log\n",
     "mooncake.jsonl": '{"timestamp":0,"input_length":600,"output_length":20,"hash_ids":[0,1]}\n'
     '{"timestamp":1500,"input_length":700,"output_length":9,"hash_ids":[0,2]}\n',
