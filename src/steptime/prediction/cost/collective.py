@@ -29,6 +29,7 @@ _READS = (
     Constant("pcie_pair_efficiency", "of peak", 0.4, 0.55, "host", "Of the PCIe rate, between two GPUs.", 1),
     Constant("pcie_quad_speed", "speedup", 0.65, 0.5, "host", "PCIe bandwidth among four GPUs against two.", 1.5),
     Constant("pcie_octet_speed", "speedup", 0.7, 0.5, "host", "PCIe bandwidth among eight GPUs against four.", 1),
+    Constant("pcie_hop_us", "us", 3, 0.9, "host", "What each step over PCIe adds to the large-message protocol."),
     Constant("network_gbps", "GB/s", 20, 0.7, "host", "Between nodes, for each GPU, in one direction."),
     Constant("network_hop_us", "us", 10, 0.6, "host", "One step of a tree across nodes."),
 )
@@ -75,8 +76,7 @@ class CollectiveCost:
     def cost(self, c: Constants) -> Cost:
         rate = self._bytes_per_us(c)
         wire = self.link_bytes / rate
-        ramp = np.sqrt(self.link_bytes * (c["collective_ramp_mb"] * 1e6)) / rate * ~self.on_pcie
-        ramp *= c["switch_ramp_ratio"] ** (self.reduces * self.octet)
+        ramp = self._ramp_us(c, rate)
         small_share = np.where(self.on_pcie, _PCIE_SMALL_SHARE, c["collective_small_share"])
         small = wire / np.minimum(small_share * c["collective_ring_gain"] ** (self.quad + self.octet), 0.8)
         link = np.minimum(small, c["collective_bulk_us"] + wire + ramp)
@@ -89,6 +89,17 @@ class CollectiveCost:
             custom = c["custom_floor_us"] + self.link_bytes / custom_rate
             time = np.where(self.custom, np.minimum(time, custom), time)
         return Cost(time * self.active, {"latency": latency, "link": link})
+
+    def _ramp_us(self, c: Constants, bytes_per_us: Array) -> Array:
+        """The time that the large-message protocol takes to fill its pipeline.
+
+        Over PCIe each step waits for a chunk to cross the host. Two GPUs on a bridge have no pipeline to fill: in
+        Vidur's timings of the H100 NVL, a pair takes 15 us beyond its bytes at every size, and four GPUs 52 us.
+        """
+        if self.device.link in ("pcie", "bridge"):
+            return np.where(self.on_pcie, self.hops * c["pcie_hop_us"], 0)
+        ramp: Array = np.sqrt(self.link_bytes * (c["collective_ramp_mb"] * 1e6)) / bytes_per_us
+        return ramp * c["switch_ramp_ratio"] ** (self.reduces * self.octet)
 
     def _bytes_per_us(self, c: Constants) -> Array:
         quad, octet = self.quad, self.octet
