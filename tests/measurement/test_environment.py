@@ -32,6 +32,14 @@ def test_the_case_records_what_applied():
     assert (case.host, case.precision, case.attention) == ("mine", "bf16", "eager")
 
 
+def test_the_case_records_which_size_of_a_card_is_at_hand():
+    small = H100._replace(name="rtx-4060-ti", memory_bytes=7800 * 2**20)
+    assert settle(Train(model=LLAMA), small).memory_gb == 8
+    assert settle(Train(model=LLAMA), H100).memory_gb is None
+    with pytest.raises(SteptimeError, match="has 8 GB, not 16"):
+        settle(Train(model=LLAMA, memory_gb=16), small)
+
+
 @pytest.mark.parametrize("name", ["local", "cuda", "H100-SXM", "NVIDIA H100 80GB HBM3"])
 def test_names_of_the_device_at_hand(name):
     assert settle(Train(model=LLAMA, device=name), H100).device == "h100-sxm"

@@ -129,6 +129,8 @@ def test_a_slower_namesake_is_offered_nothing(name):
 def test_a_chip_with_several_core_counts_asks_which():
     with pytest.raises(SteptimeError, match=r"Did you mean m4-max-32c or m4-max-40c\?"):
         load_device("Apple M4 Max")
+    with pytest.raises(SteptimeError, match=r"Did you mean m1-7c or m1-8c\?"):
+        load_device("Apple M1")
 
 
 def test_the_file_that_an_error_shows_works_once_filled_in(cli, tmp_path):

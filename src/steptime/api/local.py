@@ -12,7 +12,7 @@ from steptime.measurement.processes.messages import Request
 from steptime.measurement.processes.torchrun import torchrun_place
 from steptime.measurement.support import require_measure_extra
 from steptime.prediction.profile import load_profile
-from steptime.spec.device import Device, all_devices, local_device_path
+from steptime.spec.device import Device, catalogue_devices, load_device, local_device_path
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result
@@ -53,7 +53,10 @@ def measure_local(
 
 
 def _catalogue_entry(hardware: Hardware) -> Device | None:
-    return next((device for device in all_devices() if device.name == hardware.name), None)
+    if hardware.name not in catalogue_devices():
+        return None
+    device = load_device(hardware.name)
+    return device.size_reporting(hardware.memory_bytes / 2**20) or device
 
 
 def _measure_peaks(executor: LocalExecutor) -> Device:

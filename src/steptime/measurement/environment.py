@@ -102,11 +102,23 @@ def localise(case: Runnable, hardware: Hardware) -> Runnable:
         defaults["engine"] = DEFAULT_ENGINE
     fields: dict[str, Any] = defaults | {name: value for name, value in case.given().items() if value is not None}
     fields["device"] = _device_name(case.device, hardware)
+    if memory_gb := _memory_gb(case.memory_gb, hardware):
+        fields["memory_gb"] = memory_gb
     localised = type(case)(**fields)
     # Whichever release was asked for, the installed one is what runs.
     if not isinstance(localised, Op) and (installed := hardware.versions.get(localised.engine)):
         return localised.replace(engine_version=installed)
     return localised
+
+
+def _memory_gb(asked: float | None, hardware: Hardware) -> float | None:
+    """The size at hand, where the device is sold in several. Asking for another is an error."""
+    device = hardware.device()
+    size = device and device.size_reporting(hardware.memory_bytes / 2**20)
+    at_hand = size.nominal_gb if size else round(hardware.memory_bytes / 2**30)
+    if asked not in (None, at_hand):
+        raise SteptimeError(f"the device at hand has {at_hand:g} GB, not {asked:g}; leave memory_gb out")
+    return at_hand if device and size and device.other_sizes else None
 
 
 def _device_name(asked: str | None, hardware: Hardware) -> str:

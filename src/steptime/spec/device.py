@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 LOCAL = "local"
 # With "NVIDIA" before it this is the driver's name of one rare board. Alone, it is what people call them all.
 _FAMILY_NAME = "h100"
+# ECC and the driver take up to a sixteenth. Further off is another card under the same name, or a rebuilt one.
+_SIZE_TOLERANCE = 0.08
 
 # The ceiling is far above any device, and catches a figure given in FLOP/s or in bytes.
 Figure = Annotated[float, Field(ge=1e-6, le=1e6, strict=True)]
@@ -121,6 +123,11 @@ class Device(BaseModel):
                 return self.model_copy(update=size.model_dump(exclude_none=True) | {"other_sizes": ()})
         sizes = either(f"{size:g}" for size in self.sizes_gb)
         raise SteptimeError(f"memory_gb cannot be {memory_gb:g}: {self.name} comes with {sizes} GB")
+
+    def size_reporting(self, memory_mib: float) -> "Device | None":
+        """This device in the size whose driver reports about `memory_mib`, or None if it is sold in no such size."""
+        sizes = map(self.with_memory, self.sizes_gb)
+        return next((size for size in sizes if abs(memory_mib / size.memory_mib - 1) <= _SIZE_TOLERANCE), None)
 
     def nodes_for(self, gpus: int) -> int:
         """The fewest nodes that share `gpus` evenly."""

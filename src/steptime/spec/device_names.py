@@ -61,7 +61,9 @@ def unknown_device(name: str, known: Mapping[str, Iterable[str]]) -> SteptimeErr
     words = {device: _words(device, *drivers_names) for device, drivers_names in known.items()}
     exact = [device for device in known if typed and typed <= words[device]]
     near = exact or [device for device in known if typed and all(_is_near(word, words[device]) for word in typed)]
-    offered = sorted(sorted(near, key=len)[:_MOST_SUGGESTIONS])
+    # A name with more words is a variant that was not asked for, as an M1 Max is of an M1.
+    fewest = min((len(_words(device)) for device in near), default=0)
+    offered = [device for device in near if len(_words(device)) == fewest][:_MOST_SUGGESTIONS]
     hint = f" Did you mean {either(offered)}?" if offered else ""
     fixes = "or give a TOML file" if hint else "give a TOML file, or if it is this machine run `steptime calibrate`"
     error = SteptimeError(f"unknown or ambiguous device {name!r}.{hint} See `steptime devices`, {fixes}")

@@ -8,13 +8,11 @@ from steptime.spec.errors import SteptimeError
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits")
 _TIMEOUT_S = 10
-# ECC and the driver take up to a sixteenth. Further off is another card under the same name, or one rebuilt.
-_SIZE_TOLERANCE = 0.08
 
 
 class LocalGpu(NamedTuple):
     driver_name: str
-    #: In the size that is fitted.
+    #: In the size that this machine has.
     device: Device
     #: Given only where the device is sold in several sizes.
     memory_gb: float | None
@@ -36,9 +34,8 @@ def local_gpu() -> LocalGpu | None:
     # With unified memory the driver reports "[N/A]".
     if not mib.isdigit():
         return LocalGpu(name, device, None)
-    for size in map(device.with_memory, device.sizes_gb):
-        if abs(size.memory_mib - int(mib)) <= _SIZE_TOLERANCE * size.memory_mib:
-            return LocalGpu(name, size, size.nominal_gb if device.other_sizes else None)
+    if size := device.size_reporting(int(mib)):
+        return LocalGpu(name, size, size.nominal_gb if device.other_sizes else None)
     raise SteptimeError(
         f"this machine's {name} has {int(mib):,} MiB, but {device.name} has {device.memory_mib:,};"
         " give --device a name or a TOML file"
