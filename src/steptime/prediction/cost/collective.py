@@ -99,7 +99,8 @@ class CollectiveCost:
         if self.device.link in ("pcie", "bridge"):
             return np.where(self.on_pcie, self.hops * c["pcie_hop_us"], 0)
         ramp: Array = np.sqrt(self.link_bytes * (c["collective_ramp_mb"] * 1e6)) / bytes_per_us
-        return ramp * c["switch_ramp_ratio"] ** (self.reduces * self.octet)
+        ramp *= c["switch_ramp_ratio"] ** (self.reduces * self.octet)
+        return ramp
 
     def _bytes_per_us(self, c: Constants) -> Array:
         quad, octet = self.quad, self.octet
