@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from steptime import Custom, Generate, Op, Result, Train, predict, report
+from steptime import Custom, Generate, Op, Result, SteptimeError, Train, predict, report
 from steptime.spec.case import Kernel
 from steptime.store import Store
 
@@ -123,17 +123,222 @@ def test_the_command_reads_the_store_and_refuses_to_overwrite_data(cli, tmp_path
     assert "should end in .html" in cli("report --output", Store().path).err
 
 
-@pytest.fixture
-def browser_tab():
+def history(values, name="decode"):
+    case = Custom(name=name)
+    return [Result(case, "measured", metrics={"tokens_per_s": v}, commit=f"c{i}") for i, v in enumerate(values)]
+
+
+def test_thinned_charts_keep_their_extremes(page):
+    results = [gemm(m, time_us=predict(gemm(m).case).time_us) for m in range(1, 1001)]
+    # An even sample of 800 or 600 passes over these places.
+    results[4].metrics["time_us"] *= 50
+    results[9].metrics["time_us"] /= 50
+    found = page(results)
+    errors = {point["error"] for point in found.points("Predicted against measured")}
+    assert {"-98.0%", "+4900.0%"} <= errors
+    drawn = [point["kernel"].split()[1] for point in found.points("Roofline")]
+    assert len(drawn) == 600
+    assert {"m=5", "m=10"} <= set(drawn)
+
+
+def test_a_thinned_history_keeps_its_spikes(page):
+    values = [100.0] * 1000
+    values[1], values[501] = 20.0, 300.0
+    assert {20, 300} <= {point["y"] for point in page(history(values)).points("History")}
+
+
+def test_a_thinned_table_keeps_its_extremes(page):
+    many = [measured(Custom(name=f"case {index}"), time_us=10) for index in range(25_000)]
+    many[1].metrics["time_us"], many[24_998].metrics["time_us"] = 1, 900
+    assert {"case 1", "case 24998"} <= {row[0] for row in page(many).data["tables"][0]["rows"]}
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([100, 50], "The newest point, c1, is 50% lower (100 -> 50), and not yet confirmed."),
+        ([100, 50, 50], "is 50% lower"),
+        ([100, 100.3] * 10 + [150], "is 50% higher"),
+        ([100, 101], "No step of more than 3%."),
+        ([100, 100, 100, 40, 100, 100, 100], "No lasting step, though single points range from 40 to 100."),
+        ([value for value in (100, 50, 70, 90, 110, 130) for _ in range(8)], "Worst of 5 steps: -50.0% worse at c8"),
+        ([100, 100, 100, 0], "The run at c3 gave no figure to draw"),
+    ],
+)
+def test_a_historys_caption_tells_the_worst_of_it(page, values, words):
+    assert words in page(history(values)).view("History")["caption"]
+
+
+def test_a_line_is_drawn_only_where_there_is_a_prediction(page):
+    cases = [Train(model="llama-3.2-1b", device=device, batch=n) for device in ("l40s", "abacus") for n in (1, 2)]
+    found = page([measured(case, tokens_per_s=1000 * case.batch) for case in cases])
+    curves = [point["curve"] for point in found.points("Speed by batch")]
+    assert curves == [*(pytest.approx(predict(case).tokens_per_s, rel=1e-3) for case in cases[:2]), None, None]
+    assert "no prediction for abacus" in found.view("Speed by batch")["caption"]
+    unknown = page([measured(case, tokens_per_s=1000) for case in cases[2:]])
+    assert "Lines are predicted" not in unknown.view("Speed by batch")["caption"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "time_us", "words", "absent"),
+    [
+        # 2 x 8192^3 FLOPs in 100 us is 10,995 TFLOP/s, against 989.
+        ((8192, 8192, 8192), 100, "11.1 times the compute peak", "cache"),
+        # 2 GiB of weights is 40 times the cache, and takes 641 us to read.
+        ((1, 32768, 32768), 100, "6.4 times the memory bandwidth", "cache"),
+        # 32 MiB of weights stays in a cache of 50, and would take 10 us to read from memory.
+        ((1, 4096, 4096), 6, "in cache", "impossible"),
+    ],
+)
+def test_only_a_possible_timing_is_put_down_to_the_cache(page, shape, time_us, words, absent):
+    case = Op(op="gemm", device="h100-sxm", **dict(zip("mnk", shape, strict=True)))
+    caption = page([measured(case, time_us=time_us)]).view("Roofline")["caption"]
+    assert words in caption
+    assert absent not in caption
+
+
+def test_a_column_holds_one_quantity_and_a_zero_is_not_a_blank(page):
+    case = Train(model="llama-3.2-1b", device="l40s")
+    results = [measured(case.replace(batch=n), tokens_per_s=rate) for n, rate in ((1, 9000), (2, 9500), (3, 0))]
+    rates, steps = page([*results, measured(case.replace(batch=4), step_ms=108)]).data["tables"]
+    assert (rates["title"], steps["title"]) == ("Training: tokens/s", "Training: step")
+    assert (len(rates["rows"]), steps["rows"][0][2]) == (3, [108, "108 ms"])
+    assert rates["rows"][0][-1] == "zero or not finite"
+
+
+def test_a_failed_write_leaves_the_old_page(tmp_path):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / "report.html").write_text("the old page")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(SteptimeError, match=r"report\.html"):
+            report([measured(Custom(name="a"), time_us=1)], output=path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "the old page"
+
+
+# Every piece of text in a chart that is cut short, leaves the screen or overprints another.
+MISPLACED_TEXT = """() => [...document.querySelectorAll("figure svg")].flatMap((svg) => {
+  const texts = [...svg.querySelectorAll("text:not([opacity='0'])")].filter((text) => text.textContent);
+  const boxes = texts.map((text) => text.getBoundingClientRect());
+  const overlap = (a, b) =>
+    a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 2 && b.top < a.bottom - 2;
+  return texts.filter((text, i) => text.textContent.includes("…") || boxes[i].left < 0 || boxes[i].right > innerWidth
+    || boxes.some((other, j) => i != j && overlap(boxes[i], other))).map((text) => text.textContent);
+})"""
+CLIPPED_ELEMENTS = """() => [...document.querySelectorAll(".legend li, .choice span, h2, th, td, .shared, input")]
+  .filter((element) => element.getBoundingClientRect().right > 390 || element.scrollWidth > element.clientWidth + 1)
+  .map((element) => element.textContent)"""
+
+
+@pytest.fixture(scope="module")
+def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=NO_BACKGROUND_CONNECTIONS)
-        tab = browser.new_page(offline=True)
-        tab.set_default_timeout(120_000)
-        yield tab
+        yield browser
         browser.close()
+
+
+@pytest.fixture
+def browser_tab(browser):
+    tab = browser.new_page(offline=True)
+    tab.set_default_timeout(120_000)
+    yield tab
+    tab.close()
+
+
+@pytest.fixture
+def phone_tab(browser):
+    tab = browser.new_page(offline=True, viewport={"width": 390, "height": 844}, has_touch=True, is_mobile=True)
+    tab.set_default_timeout(120_000)
+    yield tab
+    tab.close()
+
+
+def visit(tab, results, folder):
+    tab.goto(report(results, output=folder / "report.html").as_uri())
+    tab.wait_for_selector("body[data-ready]")
+
+
+def test_a_phone_shows_everything_whole_and_a_tap_opens_the_tooltip(phone_tab, tmp_path):
+    name = "nightly-regression-suite/llama-with-a-very-long-label-and-no-space-to-break-at"
+    devices = ("a100-sxm-80gb", "a100-sxm-40gb", "a100-pcie-80gb", "h100-sxm", "h100-pcie", "h200-sxm", "l40s")
+    case = Train(model="llama-3.2-1b", name=name)
+    runs = [measured(case.replace(device=device, batch=n), tokens_per_s=1e4 * n) for device in devices for n in (1, 2)]
+    steps = [value for value in (100, 50, 70, 90, 110, 130, 160, 200) for _ in range(8)]
+    tab = phone_tab
+    visit(tab, [*runs, *history([*steps, 20], name)], tmp_path)
+
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+    assert (tab.evaluate(MISPLACED_TEXT), tab.evaluate(CLIPPED_ELEMENTS)) == ([], [])
+    assert tab.locator("#accuracy .legend li").all_inner_texts() == [f"{device} full" for device in devices]
+    assert name in tab.locator("#breakdown svg").text_content()
+
+    point, tooltip = tab.locator("#accuracy .mark-symbol path").last, tab.locator("#vg-tooltip-element")
+    point.scroll_into_view_if_needed()
+    box = point.bounding_box()
+    # A finger lands beside a point more often than on it.
+    tab.touchscreen.tap(box["x"] - 6, box["y"] + box["height"] + 6)
+    tooltip.wait_for(state="visible")
+    assert name in tooltip.inner_text()
+    box = tooltip.bounding_box()
+    assert 0 <= box["x"] <= 390 - box["width"]
+    tab.locator("#accuracy figcaption").tap()
+    tooltip.wait_for(state="hidden")
+
+
+def test_the_page_says_what_was_measured_where_nothing_varies(browser_tab, tmp_path):
+    small = Train(model="llama-3.2-1b", device="h100-sxm", batch=2, seq=1024)
+    visit(browser_tab, [measured(small, tokens_per_s=4e4)], tmp_path)
+    table = browser_tab.locator(".cases").inner_text()
+    assert all(words in table for words in ("model=llama-3.2-1b", "device=h100-sxm", "batch=2", "seq=1024"))
+    assert browser_tab.locator("#accuracy figcaption").inner_text().startswith("1 case, ")
+
+    big = small.replace(name="big", model="llama-3.1-8b", device="h200-sxm")
+    visit(browser_tab, [measured(case, tokens_per_s=1e4) for case in (small.replace(name="base"), big)], tmp_path)
+    names = browser_tab.locator(".cases td:first-child").all_inner_texts()
+    assert names == ["base llama-3.2-1b h100-sxm", "big llama-3.1-8b h200-sxm"]
+
+
+def test_tables_sort_by_true_value_and_filter_on_whole_values(browser_tab, tmp_path):
+    close = [measured(Custom(name=name), tokens_per_s=38000 + n) for name, n in (("a", 0.4), ("b", 0.1), ("c", 0.3))]
+    visit(browser_tab, [*close, *(gemm(m, device="abacus") for m in (1, 16, 128))], tmp_path)
+    benchmarks, operators = (browser_tab.locator(".cases", has_text=title) for title in ("Benchmarks", "Operators"))
+    benchmarks.get_by_role("button", name="measured").click()
+    assert benchmarks.locator("td:first-child").all_inner_texts() == ["b", "c", "a"]
+    counts = {
+        "m=1": 1,
+        "M = 16": 1,
+        "m=12": 0,
+        "m=": 3,
+        "device=abacus": 3,
+        "abacus m=1": 1,
+        "k=409": 0,
+        "status=ok": 3,
+    }
+    for typed, count in counts.items():
+        operators.get_by_role("searchbox").fill(typed)
+        assert operators.locator("tbody tr").count() == count, typed
+
+
+def test_controls_and_content_agree_after_back(browser_tab, tmp_path):
+    tab = browser_tab
+    visit(tab, [gemm(1), gemm(16), gemm(1, device="l40s")], tmp_path)
+    tab.locator("#roofline select").select_option(index=1)
+    tab.get_by_role("searchbox").fill("m=16")
+    (tmp_path / "elsewhere.html").write_text("<p>Elsewhere</p>")
+    tab.goto((tmp_path / "elsewhere.html").as_uri())
+    tab.go_back()
+    tab.wait_for_selector("body[data-ready]")
+    chosen = tab.locator("#roofline select").input_value()
+    assert tab.locator("#roofline .choice span").inner_text() == chosen
+    assert tab.locator("#roofline figcaption").inner_text().startswith("1 kernel;" if "l40s" in chosen else "2 kernels")
+    assert tab.locator("tbody tr").count() == (1 if tab.get_by_role("searchbox").input_value() else 3)
 
 
 def test_the_page_works_offline_in_a_browser_and_names_stay_text(browser_tab, tmp_path):

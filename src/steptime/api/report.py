@@ -11,10 +11,12 @@ from steptime.prediction.job import prepare
 from steptime.prediction.predictor import predict_cases
 from steptime.prediction.profile import Profile, load_profile
 from steptime.reporting.html.breakdown import MAX_BARS
-from steptime.reporting.html.summaries import Summary, spread, summarise_cases
+from steptime.reporting.html.sampling import spread
+from steptime.reporting.html.summaries import Summary, summarise_cases
 from steptime.spec.errors import SteptimeError, require_extra
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result
+from steptime.spec.whole_file import write_whole
 from steptime.tracking.cases import is_launch
 from steptime.tracking.directions import MetricChoice
 from steptime.tracking.history import find_history
@@ -59,7 +61,7 @@ def report(
         notes.append(_FITTED)
     history = find_history(results, MetricChoice())
     page = render_page(Contents(title, results, summaries, _explain_some(summaries, constants), history, notes))
-    output.write_text(page, encoding="utf-8", errors="replace")
+    write_whole(output, page.encode(errors="replace"))
     return output
 
 

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import log
 from statistics import fmean, median
 from typing import NamedTuple
 
 from steptime.reporting.html import figure
 from steptime.reporting.html.figure import Figure, View, chart, label, layer, log_axis, rounded
-from steptime.reporting.html.summaries import Summary, spread
+from steptime.reporting.html.sampling import thin
+from steptime.reporting.html.summaries import Summary
+from steptime.reporting.html.wording import counted, shared_in_brief
 from steptime.reporting.units import quantity
 from steptime.spec.metrics import TIMINGS
 
@@ -56,7 +59,7 @@ def accuracy_figures(found: Sequence[Match]) -> list[Figure]:
 
 
 def _view(kind: str, metric: str, found: Sequence[Match]) -> View:
-    shown = spread(found, _MAX_POINTS)
+    shown = thin(found, _MAX_POINTS, lambda match: match.error, lambda match: match.measured)
     groups = figure.commonest(map(_group, shown))
     points = [_point(match, groups) for match in shown]
     ends = [point[end] for point in points for end in ("x", "low", "high")]
@@ -80,12 +83,15 @@ def _view(kind: str, metric: str, found: Sequence[Match]) -> View:
         x=log_axis("x", f"measured {title}", low, high),
         y=log_axis("y", f"predicted {title}", low, high),
     )
-    caption = f"{len(found):,} cases, median error {median_error(found):.1%}."
+    caption = f"{counted(len(found), 'case')}, median error {median_error(found):.1%}"
+    worst = max(found, key=lambda match: abs(log(match.predicted / match.measured)))
+    caption += f", worst {worst.error:+.0%}." if len(found) > 1 else "."
     if (inside := coverage(found)) is not None:
         caption += f" Bars are 90% intervals, and hold {inside:.0%} of the measurements."
     if len(shown) < len(found):
-        caption += f" {len(shown)} are drawn."
-    return View(f"{kind}: {title}", caption, spec)
+        caption += f" {len(shown)} are drawn, the extremes among them."
+    caption += f"\n{shared_in_brief([match.summary.key for match in found])}".rstrip()
+    return View(f"{kind}: {title}", caption, spec, groups)
 
 
 def _group(match: Match) -> str:
@@ -102,7 +108,7 @@ def _point(match: Match, groups: Sequence[str]) -> figure.Spec:
         "low": rounded(low),
         "high": rounded(high),
         "group": group if (group := _group(match)) in groups else "other",
-        "case": label(match.summary.name),
+        "case": label(match.summary.description, 400),
         "measured": quantity(match.metric, match.measured),
         "predicted": quantity(match.metric, match.predicted) + bounds,
         "error": f"{match.error:+.1%}",

@@ -10,14 +10,14 @@ from steptime.prediction.explain import Explanation
 from steptime.reporting.html import figure
 from steptime.reporting.html.figure import Figure, Spec, View, chart, label, layer, rounded
 from steptime.reporting.html.summaries import Summary
+from steptime.reporting.html.wording import descriptions, shared_in_brief
 from steptime.reporting.units import quantity, size
 from steptime.spec.result import Cell, Result
-from steptime.tracking.cases import case_names, is_launch
+from steptime.tracking.cases import is_launch
 
 MAX_BARS = 6
 _GIB = 2**30
-_BAR_STEP = 42
-_BAR = 15
+_BAR_SHAPE: Spec = {"size": 15, "orient": "horizontal"}
 _ORDER = (
     "weights",
     "gradients",
@@ -41,16 +41,17 @@ class _Bar(NamedTuple):
 
 
 def breakdown_figures(explained: Sequence[tuple[Summary, Explanation]], results: Sequence[Result]) -> list[Figure]:
-    names = case_names([summary.key for summary, _ in explained])
+    keys = [summary.key for summary, _ in explained]
+    names, subject = descriptions(keys), shared_in_brief(keys)
     cases = [(name, *pair) for name, pair in zip(names, explained, strict=True)]
     times = _traced_views(results)
     if cases:
-        times += [_time_view([(name, why) for name, _, why in cases], by) for by in ("stage", "role")]
+        times += [_time_view([(name, why) for name, _, why in cases], by, subject) for by in ("stage", "role")]
     figures = [Figure("breakdown", "Where the time goes", times)] if times else []
-    return figures + ([Figure("breakdown", "Where the memory goes", [_memory_view(cases)])] if cases else [])
+    return figures + ([Figure("breakdown", "Where the memory goes", [_memory_view(cases, subject)])] if cases else [])
 
 
-def _time_view(cases: Sequence[tuple[str, Explanation]], by: str) -> View:
+def _time_view(cases: Sequence[tuple[str, Explanation]], by: str, subject: str) -> View:
     bars = []
     for name, explanation in cases:
         parts: dict[str, float] = defaultdict(float)
@@ -58,7 +59,7 @@ def _time_view(cases: Sequence[tuple[str, Explanation]], by: str) -> View:
             parts[getattr(part, by) if part.group == "operators" else part.group] += part.time_us
         bars.append(_Bar(name, parts, quantity("time_us", sum(parts.values()))))
     caption = "Predicted. Communication and the host count only as far as compute does not hide them."
-    return View(f"predicted, by {by}", caption, _shares(bars))
+    return _shares(f"predicted, by {by}", f"{caption}\n{subject}".rstrip(), bars)
 
 
 def _traced_views(results: Sequence[Result]) -> list[View]:
@@ -71,7 +72,7 @@ def _traced_views(results: Sequence[Result]) -> list[View]:
             name = " ".join(str(word) for word in (tags.get("traced_model"), result.case.device, result.run) if word)
             traces[name or "trace"][_kernel_family(result)] += time_us
     bars = [_Bar(name, parts, quantity("time_us", sum(parts.values()))) for name, parts in traces.items()][-MAX_BARS:]
-    return [View("traced kernels", "Measured kernel time in the latest traces.", _shares(bars))] if bars else []
+    return [_shares("traced kernels", "Measured kernel time in the latest traces.", bars)] if bars else []
 
 
 def _number(cell: Cell) -> float:
@@ -87,11 +88,12 @@ def _kernel_family(result: Result) -> str:
     return label(functions[0] if functions else name, 40)
 
 
-def _shares(bars: Sequence[_Bar]) -> Spec:
-    return _stacks(bars, [100 / sum(bar.parts.values()) for bar in bars], "time_us", "% of the time", [], 100)
+def _shares(menu_label: str, caption: str, bars: Sequence[_Bar]) -> View:
+    spec = _stacks(bars, [100 / sum(bar.parts.values()) for bar in bars], "time_us", "% of the time", [], 100)
+    return View(menu_label, caption, spec, _largest_parts(bars))
 
 
-def _memory_view(cases: Sequence[tuple[str, Summary, Explanation]]) -> View:
+def _memory_view(cases: Sequence[tuple[str, Summary, Explanation]], subject: str) -> View:
     bars, marks = [], []
     for row, (name, summary, explanation) in enumerate(cases):
         overhead = dict(explanation.overhead)
@@ -104,19 +106,23 @@ def _memory_view(cases: Sequence[tuple[str, Summary, Explanation]]) -> View:
     end = max(max(sum(bar.parts.values()) / _GIB, mark["capacity"] or 0) for bar, mark in zip(bars, marks, strict=True))
     peaks = [mark for mark in marks if mark["peak"]]
     extras = [
-        layer("bar", {"x": _x("capacity"), "x2": {"datum": 0}}, marks, color=figure.INK, opacity=0.14, size=_BAR),
+        layer("bar", {"x": _x("capacity"), "x2": {"datum": 0}}, marks, color=figure.INK, opacity=0.14, **_BAR_SHAPE),
         layer("point", {"x": _x("peak")}, peaks, shape="triangle-up", yOffset=12, filled=True, color=figure.INK),
     ]
     caption = "Predicted, for one GPU at the peak. The pale bar is what the GPU has."
     caption += " A triangle marks the measured peak, which leaves out overhead." if peaks else ""
     end = max([end, *(mark["peak"] or 0 for mark in peaks)])
-    return View("predicted", caption, _stacks(bars, [1 / _GIB] * len(bars), "peak_memory_bytes", "GiB", extras, end))
+    spec = _stacks(bars, [1 / _GIB] * len(bars), "peak_memory_bytes", "GiB", extras, end)
+    return View("predicted", f"{caption}\n{subject}".rstrip(), spec, _largest_parts(bars))
 
 
 def _stacks(
     bars: Sequence[_Bar], scales: Sequence[float], metric: str, title: str, behind: Sequence[Spec], end: float
 ) -> Spec:
-    """Bars with their names above them, since a case's name is too long for an axis."""
+    """Bars with their names above them, since a case's name is too long for an axis.
+
+    The page wraps the layer called "names" into `lines` for its width, and sets the height and the rows' places.
+    """
     names, pieces = _largest_parts(bars), []
     for row, (bar, scale) in enumerate(zip(bars, scales, strict=True)):
         parts, start = dict.fromkeys([*names, "other"], 0.0), 0.0
@@ -127,24 +133,25 @@ def _stacks(
                 span = {"start": rounded(start * scale), "end": rounded((start + value) * scale)}
                 pieces.append({"row": row, "part": part, "amount": quantity(metric, value), **span})
                 start += value
-    rows = [{"row": row, "name": label(bar.name), "total": bar.total} for row, bar in enumerate(bars)]
+    rows = [{"row": row, "name": label(bar.name, 400), "total": bar.total} for row, bar in enumerate(bars)]
     stack = {
         "x": figure.linear_axis("start", title, domain=[0, end], nice=False)
         | {"axis": {"grid": False, "tickCount": 5}},
         "x2": {"field": "end"},
-        "color": figure.colours("part", names, columns=4 if max(map(len, names)) < 16 else 2),
+        "color": figure.colours("part", names),
         "tooltip": figure.tooltip("part", "amount"),
     }
-    name = {"x": {"value": 0}, "text": {"field": "name"}, "tooltip": figure.tooltip("name")}
+    name = {"x": {"value": 0}, "text": {"field": "lines"}}
+    above = {"expr": "-3 - 14 * length(datum.lines)"}
     layers = [
         *behind,
-        layer("bar", stack, size=_BAR),
-        layer("text", name, rows, align="left", dy=-16, limit={"expr": "width - 120"}),
+        layer("bar", stack, **_BAR_SHAPE),
+        layer("text", name, rows, align="left", dy=above) | {"name": "names"},
         layer(
-            "text", {"x": {"value": "width"}, "text": {"field": "total"}}, rows, align="right", dy=-16, fontWeight=600
+            "text", {"x": {"value": "width"}, "text": {"field": "total"}}, rows, align="right", dy=-17, fontWeight=600
         ),
     ]
-    return chart(layers, pieces, _BAR_STEP * len(bars), y={"field": "row", "type": "ordinal", "axis": None})
+    return chart(layers, pieces, 0, y={"field": "row", "type": "quantitative", "axis": None, "stack": None})
 
 
 def _largest_parts(bars: Sequence[_Bar]) -> list[str]:

@@ -31,6 +31,8 @@ class View(NamedTuple):
     label: str
     caption: str
     spec: Spec
+    #: The names of the colours, in the order of `PALETTE`.
+    legend: Sequence[str] = ()
 
 
 class Figure(NamedTuple):
@@ -63,9 +65,10 @@ def log_axis(field: str, title: str, low: float, high: float, ticks: Sequence[fl
     return linear_axis(field, title, type="log", domain=[low, high], nice=False) | {"axis": axis}
 
 
-def colours(field: str, domain: Sequence[str], **legend: object) -> Spec:
+def colours(field: str, domain: Sequence[str]) -> Spec:
+    """The page draws the legend, from `View.legend`."""
     scale = {"domain": domain, "range": PALETTE[: len(domain)]}
-    return {"field": field, "type": "nominal", "scale": scale, "legend": {"title": None, **legend}}
+    return {"field": field, "type": "nominal", "scale": scale, "legend": None}
 
 
 def commonest(names: Iterable[str]) -> list[str]:
@@ -88,4 +91,4 @@ def metric_title(metric: str) -> str:
 
 
 def rounded(value: float) -> float:
-    return float(f"{value:.4g}")
+    return float(f"{value:.5g}")

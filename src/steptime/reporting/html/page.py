@@ -1,7 +1,7 @@
 """Puts the figures and tables on one page that needs no network."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -12,15 +12,18 @@ import vl_convert
 from steptime.prediction.explain import Explanation
 from steptime.reporting.html import accuracy
 from steptime.reporting.html.breakdown import breakdown_figures
-from steptime.reporting.html.history import history_figures
+from steptime.reporting.html.figure import PALETTE, View, label
+from steptime.reporting.html.history import history_figures, unconfirmed_change
 from steptime.reporting.html.roofline import roofline_figures
 from steptime.reporting.html.summaries import Summary
 from steptime.reporting.html.tables import case_tables
 from steptime.reporting.html.throughput import throughput_figures
 from steptime.spec.result import Result
 from steptime.spec.version import __version__
+from steptime.tracking.cases import short_model
 from steptime.tracking.history import Series
 
+_MAX_NAMED = 8
 _GLOBALS = "window.vegaEmbed = vegaEmbed;"
 
 
@@ -40,11 +43,11 @@ def render_page(contents: Contents) -> str:
         *roofline_figures(contents.summaries),
         *breakdown_figures(contents.explained, contents.results),
         *throughput_figures(contents.summaries),
-        *history_figures(contents.history),
+        *history_figures(contents.history, contents.summaries),
     ]
     tables = case_tables(contents.summaries)
     data = {
-        "figures": [[{"caption": view.caption, "spec": view.spec} for view in figure.views] for figure in figures],
+        "figures": [[_view_data(view) for view in figure.views] for figure in figures],
         "tables": [table._asdict() for table in tables],
     }
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -52,15 +55,34 @@ def render_page(contents: Contents) -> str:
         title=contents.title,
         notes=contents.notes,
         version=__version__,
+        subject=_subject(contents.summaries),
         tiles=_tiles(contents, matches),
         figures=figures,
         tables=tables,
         # With no < in it, the data can neither close its script element nor open a comment.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         style=_asset("page.css"),
-        script=_asset("page.js"),
+        script="\n".join(map(_asset, ("charts.js", "tables.js", "page.js"))),
         charting=_charting_library() if figures else "",
     )
+
+
+def _view_data(view: View) -> dict[str, object]:
+    return view._asdict() | {"legend": list(zip(view.legend, PALETTE, strict=False))}
+
+
+def _subject(summaries: Sequence[Summary]) -> str:
+    """The models and operators, and the devices that they ran on."""
+    cases = [dict(summary.key) for summary in summaries]
+    subjects = [short_model(str(case["model"])) if "model" in case else case.get("op") for case in cases]
+    lists = (_first_few(names) for names in (subjects, [case.get("device") for case in cases]))
+    return " · ".join(filter(None, lists))
+
+
+def _first_few(names: Iterable[object]) -> str:
+    distinct = [label(name, 80) for name in dict.fromkeys(filter(None, names))]
+    rest = f" and {len(distinct) - _MAX_NAMED:,} more" if len(distinct) > _MAX_NAMED else ""
+    return ", ".join(distinct[:_MAX_NAMED]) + rest
 
 
 def _tiles(contents: Contents, matches: Sequence[accuracy.Match]) -> list[tuple[str, str]]:
@@ -76,8 +98,11 @@ def _tiles(contents: Contents, matches: Sequence[accuracy.Match]) -> list[tuple[
             tiles.append((f"{inside:.0%}", "inside the 90% interval"))
     if any(len(series.points) > 1 for series in contents.history):
         steps = [step for series in contents.history for step in series.steps]
-        tiles.append((f"{len(steps):,}", f"steps in history, {sum(step.worse for step in steps):,} for the worse"))
-    if failed := sum(summary.status in ("failed", "error") for summary in contents.summaries):
+        noun, worse = "step" if len(steps) == 1 else "steps", [step for step in steps if step.worse]
+        tiles.append((f"{len(steps):,}", f"{noun} in history, {len(worse):,} for the worse"))
+        if pending := [step for step in map(unconfirmed_change, contents.history) if step and step.worse]:
+            tiles.append((f"{len(pending):,}", "newly worse, not yet confirmed"))
+    if failed := sum(summary.is_faulty for summary in contents.summaries):
         tiles.append((f"{failed:,}", "failing"))
     return tiles
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 from statistics import median
-from typing import TypeVar
 
+from steptime.reporting.html.wording import descriptions
 from steptime.spec.case import Case
 from steptime.spec.metrics import METRICS, TIMINGS
 from steptime.spec.result import Result
@@ -13,13 +13,16 @@ from steptime.tracking.cases import Key, by_case, case_names, evidence, metric_n
 from steptime.tracking.directions import better
 from steptime.tracking.order import moment
 
-Item = TypeVar("Item")
+_NO_USABLE_VALUE = "zero or not finite"
 
 
 @dataclass(slots=True)
 class Summary:
     key: Key
+    #: As its history names it.
     name: str
+    #: Its label, and all that tells it from other cases of its kind.
+    description: str
     case: Case
     #: Those of the commit that was measured last.
     runs: list[Result]
@@ -30,7 +33,14 @@ class Summary:
     @property
     def status(self) -> str:
         results = self.runs or ([self.prediction] if self.prediction else [])
-        return next((result.status for result in results if result.status != "ok"), "ok")
+        if status := next((result.status for result in results if result.status != "ok"), None):
+            return status
+        tracked = [metric for run in self.runs for metric in run.metrics if better(metric)]
+        return _NO_USABLE_VALUE if tracked and not self.headline else "ok"
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.status not in ("ok", "oom")
 
     @property
     def headline(self) -> str | None:
@@ -49,19 +59,14 @@ class Summary:
 def summarise_cases(results: Sequence[Result]) -> list[Summary]:
     groups = by_case(results)
     summaries = []
-    for name, (key, group) in zip(case_names(list(groups)), groups.items(), strict=True):
+    keys = list(groups)
+    for key, name, description in zip(keys, case_names(keys), descriptions(keys), strict=True):
+        group = groups[key]
         runs = _latest(evidence(group))
         measured = {metric: median(values) for metric in metric_names(runs) if (values := run_values(runs, metric))}
         stored = (result for result in reversed(group) if result.source == "predicted" and _is_drawable(result))
-        summaries.append(Summary(key, name, group[-1].case, runs, measured, next(stored, None)))
+        summaries.append(Summary(key, name, description, group[-1].case, runs, measured, next(stored, None)))
     return summaries
-
-
-def spread(items: Sequence[Item], limit: int) -> list[Item]:
-    """At most `limit` of `items`, evenly spaced, so that a page's size has a bound."""
-    if len(items) <= limit:
-        return list(items)
-    return [items[index * (len(items) - 1) // max(limit - 1, 1)] for index in range(limit)]
 
 
 def _is_drawable(prediction: Result) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from steptime.reporting.html import figure
 from steptime.reporting.html.figure import Figure, Spec, View, chart, label, layer, log_axis, rounded
-from steptime.reporting.html.summaries import Summary, spread
+from steptime.reporting.html.sampling import spread, thin
+from steptime.reporting.html.summaries import Summary
+from steptime.reporting.html.wording import shared_in_brief
 from steptime.reporting.units import quantity
 from steptime.tracking.cases import Key, case_names, short_model, without
 
@@ -51,33 +53,45 @@ def _view(model: str, kind: str, metric: str, title: str, lines: Lines) -> View:
     longest = sorted(lines, key=lambda line: -len(lines[line]))
     full_enough = [line for line in longest if len(lines[line]) >= len(lines[longest[:_MAX_LINES][-1]])]
     chosen = spread(full_enough, _MAX_LINES)
-    names = [label(name or short_model(model)) for name in _line_names(chosen)]
+    names = [label(name or short_model(model), 400) for name in _line_names(chosen)]
     points = [
         _point(name, x, lines[line][x], metric)
         for name, line in zip(names, chosen, strict=True)
-        for x in spread(sorted(lines[line]), _MAX_POINTS)
+        for x in _drawn(lines[line], metric)
     ]
     ticks = sorted({point["x"] for point in points})
-    colour = figure.colours("line", list(dict.fromkeys(names)), columns=1, labelLimit=330)
+    legend = list(dict.fromkeys(names))
     hover = figure.tooltip("line", "measured", "predicted")
     spec = chart(
         [
             layer("area", {"y": {"field": "low"}, "y2": {"field": "high"}}, opacity=0.13),
             layer("line", {"y": {"field": "curve"}}, strokeWidth=1.5),
+            layer("point", {"y": {"field": "curve"}, "tooltip": hover}, size=10, strokeWidth=1, opacity=0.8),
             layer("circle", {"tooltip": hover}, size=42, opacity=1),
         ],
         points,
         190,
         x=log_axis("x", title, ticks[0] / 1.08, ticks[-1] * 1.08, ticks),
         y=figure.linear_axis("y", figure.metric_title(metric)) | {"stack": None},
-        color=colour,
+        color=figure.colours("line", legend),
     )
-    drawn = (("y", "Dots are measured."), ("low", "Lines are predicted."))
+    drawn = (("y", "Dots are measured."), ("curve", "Lines are predicted."))
     caption = " ".join(text for field, text in drawn if any(point[field] for point in points))
-    device, *others = {dict(line).get("device") for line in chosen}
-    if device and not others:
-        caption += f" On {label(device, 40)}."
-    return View(label(f"{short_model(model)}, {kind}", 60), caption, spec)
+    predicted = {point["line"] for point in points if point["curve"]}
+    if unpredicted := [name for name in legend if name not in predicted]:
+        caption += f" There is no prediction for {', '.join(unpredicted)}."
+    if len(chosen) < len(lines):
+        caption += f" {len(chosen)} of {len(lines):,} series are drawn."
+    caption += f"\n{shared_in_brief(chosen)}"
+    return View(label(f"{short_model(model)}, {kind}"), caption, spec, legend)
+
+
+def _drawn(line: dict[int, Summary], metric: str) -> list[int]:
+    def error(x: int) -> float | None:
+        measured, predicted = line[x].measured.get(metric), line[x].predicted(metric)
+        return predicted / measured if measured and predicted else None
+
+    return thin(sorted(line), _MAX_POINTS, float, error, lambda x: line[x].measured.get(metric))
 
 
 def _line_names(lines: Sequence[Key]) -> list[str]:
@@ -90,7 +104,7 @@ def _line_names(lines: Sequence[Key]) -> list[str]:
 def _point(line: str, x: int, summary: Summary, metric: str) -> Spec:
     measured, predicted = summary.measured.get(metric), summary.predicted(metric)
     low, high = (summary.prediction and summary.prediction.interval(metric)) or (None, None)
-    numbers = {"y": measured, "curve": predicted or measured, "low": low, "high": high}
+    numbers = {"y": measured, "curve": predicted, "low": low, "high": high}
     texts = {"measured": measured, "predicted": predicted}
     return (
         {"line": line, "x": x}
