@@ -5,6 +5,7 @@ import yaml
 
 import steptime
 from steptime import Generate, SteptimeError, Train
+from steptime.spec.device import all_devices
 
 CHAT = Generate(model="llama-3.1-8b", device="h100-sxm")
 JOB = Train(model="llama-3.2-1b", device="h100-sxm")
@@ -82,6 +83,23 @@ def test_a_global_batch_widens_over_its_divisors_and_is_named_as_the_cap():
 def test_the_gpu_range_widens_until_the_model_fits():
     # A trillion weights of a byte each overflow 8 GPUs of 80 GB.
     assert steptime.plan(CHAT, model="kimi-k2", rate=5).best.case.gpus == 16
+
+
+def test_only_machines_that_exist_are_proposed():
+    # A GB200 node holds four GPUs, and a laptop one.
+    assert max(choice.case.gpus for choice in steptime.plan(JOB, device="gb200", nodes=2, price=1).choices) == 8
+    laptop = next(device for device in all_devices() if device.runs_cuda_kernels and "laptop" in device.name)
+    assert (
+        steptime.plan(JOB, model="llama-3.1-70b", device=laptop.name, precision="fp16", price=1).closest.case.gpus == 1
+    )
+
+
+def test_free_memory_is_that_of_the_size_given():
+    device = next(device for device in all_devices() if device.runs_cuda_kernels and device.other_sizes)
+    small = device.with_memory(device.sizes_gb[0])
+    job = JOB.replace(model="gpt2", seq=128, batch=1, gpus=1, precision="fp32", memory_gb=small.memory_gb)
+    best = steptime.plan(job, device=device.name, price=1).best
+    assert best.tags["headroom"] == pytest.approx(1 - best.reserved_memory_bytes / small.memory_bytes)
 
 
 def test_a_verdict_leads_and_names_the_cap_that_remains(cli):

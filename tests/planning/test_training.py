@@ -148,7 +148,9 @@ def test_a_config_is_kept_unless_a_flag_opens_it(cli, tmp_path):
 
 def test_one_price_covers_every_device_that_can_run_the_job():
     found = steptime.plan(Train(model="llama-3.2-1b", gpus=1, batch=1), price=1)
-    assert len(load_prices(1, None).hourly) == len(all_devices())
+    priced = load_prices(1, None).hourly
+    assert {"t4", "rtx-4090", "mi300x", "gb200"} <= priced.keys()
+    assert {device.type for device in all_devices() if device.name in priced} == {"gpu"}
     assert "t4" in next(note for note in found.notes if note.startswith("Left out"))
 
 

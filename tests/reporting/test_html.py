@@ -221,7 +221,8 @@ def test_a_failed_write_leaves_the_old_page(tmp_path):
 
 # Every piece of text in a chart that is cut short, leaves the screen or overprints another.
 MISPLACED_TEXT = """() => [...document.querySelectorAll("figure svg")].flatMap((svg) => {
-  const texts = [...svg.querySelectorAll("text:not([opacity='0'])")].filter((text) => text.textContent);
+  const lines = svg.querySelectorAll("text:not([opacity='0'], :has(tspan)), tspan");
+  const texts = [...lines].filter((text) => text.textContent);
   const boxes = texts.map((text) => text.getBoundingClientRect());
   const overlap = (a, b) =>
     a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 2 && b.top < a.bottom - 2;

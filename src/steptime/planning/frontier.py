@@ -13,6 +13,7 @@ from steptime.spec.result import Result
 
 # Errors on one device largely cancel between two of its set-ups, so their intervals overstate the doubt.
 SAME_DEVICE_MARGIN = 0.05
+_NO_SETUP = "the fields given need more GPUs than a machine with this device holds; give --gpus to plan them anyway"
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Search:
 
     def plan(self, notes: Sequence[str]) -> Plan:
         if not self.fitting and not self.nearest_oom:
-            raise SteptimeError(next(iter(self.errors.values())))
+            raise SteptimeError(next(iter(self.errors.values()), _NO_SETUP))
         skipped = {device: reason for device, reason in self.errors.items() if device not in self._judged_devices}
         if skipped:
             notes = [*notes, f"Left out {', '.join(sorted(skipped))} ({skipped[min(skipped)]})."]

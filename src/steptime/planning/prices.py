@@ -40,8 +40,17 @@ def load_prices(source: PriceSource, devices: Sequence[str] | None) -> Prices:
     elif isinstance(source, Mapping):
         prices = Prices(_checked(source.items()), FLAG)
     else:
-        return Prices(dict.fromkeys(devices or [device.name for device in all_devices()], _dollars(source)), FLAG)
+        return Prices(dict.fromkeys(devices or _rentable(), _dollars(source)), FLAG)
     return prices._replace(hourly=_select(prices, devices)) if devices else prices
+
+
+def _rentable() -> list[str]:
+    """One price says nothing of Macs, laptops and CPUs, which nobody rents by the GPU-hour. They must be named."""
+    return [
+        device.name
+        for device in all_devices()
+        if device.runs_cuda_kernels and (device.data_centre or device.gpus_per_node > 1)
+    ]
 
 
 def _select(prices: Prices, devices: Sequence[str]) -> dict[str, float]:

@@ -11,7 +11,15 @@ from steptime.planning.limits import Limits, excess
 from steptime.planning.plan import Plan
 from steptime.planning.queueing import Latency, Server, fewest_replicas, latency
 from steptime.planning.request import PlanRequest
-from steptime.planning.space import axis, check_size, given_size_cap, searched_fields, sizes_of, starting_cases
+from steptime.planning.space import (
+    axis,
+    can_be_built,
+    check_size,
+    given_size_cap,
+    searched_fields,
+    sizes_of,
+    starting_cases,
+)
 from steptime.prediction.job import Job, prepare
 from steptime.prediction.memory import verdict
 from steptime.prediction.predictor import predict_jobs
@@ -69,6 +77,7 @@ def _search_sizes(
     """Returns whether there is no call for more GPUs: a set-up will do, or would but that it loses to another."""
     device, rate, seen = load_device(start.device), request.rate, len(search.fitting)
     formats = axis(Generate, request.fields, "quantization", _quantizations(start, device))
+    sizes = [size for size in sizes if can_be_built(request.fields, device, *size)]
     layouts = [
         start.replace(gpus=gpus, nodes=nodes, quantization=each) for (gpus, nodes), each in product(sizes, formats)
     ]
@@ -149,7 +158,7 @@ def _with_headroom(result: Result, device: Device) -> Result:
     used = (
         metrics["peak_memory_bytes"] / case.memory_utilization if case.is_server else metrics["reserved_memory_bytes"]
     )
-    result.tags["headroom"] = 1 - used / device.memory_bytes
+    result.tags["headroom"] = 1 - used / device.with_memory(case.memory_gb).memory_bytes
     return result
 
 

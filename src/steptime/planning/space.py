@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from steptime.planning.request import PlanRequest, listed
 from steptime.spec.case import GPUS_PER_NODE, BaseCase, Train
+from steptime.spec.device import Device
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, expand
 
@@ -38,6 +39,16 @@ def sizes_of(fields: Mapping[str, object], default: Sequence[int]) -> list[tuple
     if sizes := [(gpus, nodes) for gpus in counts for nodes in node_counts if gpus % nodes == 0]:
         return list(sizes)
     raise SteptimeError(f"{counts[0]} GPUs do not split evenly over {node_counts[0]} nodes; gpus counts all of them")
+
+
+def can_be_built(fields: Mapping[str, object], device: Device, gpus: int, nodes: int | None) -> bool:
+    """Whether a search may propose this many of `device`. A count that the user gave is taken on trust."""
+    if "gpus" in fields:
+        return True
+    if nodes:
+        return gpus <= nodes * device.gpus_per_node
+    is_personal_computer = device.gpus_per_node == 1 and not device.data_centre
+    return gpus == 1 or not is_personal_computer
 
 
 def given_size_cap(fields: Mapping[str, object], sizes: Sequence[tuple[int, int | None]]) -> str | None:

@@ -12,7 +12,7 @@ from itertools import product
 from steptime.planning.frontier import Search
 from steptime.planning.plan import Plan
 from steptime.planning.request import PlanRequest, listed
-from steptime.planning.space import given_size_cap, searched_fields, sizes_of, starting_cases
+from steptime.planning.space import can_be_built, given_size_cap, searched_fields, sizes_of, starting_cases
 from steptime.planning.training_grid import (
     DEFAULT_GLOBAL_BATCH,
     GPU_COUNTS,
@@ -27,7 +27,7 @@ from steptime.prediction.memory import verdict
 from steptime.prediction.predictor import predict_jobs
 from steptime.prediction.profile import Profile
 from steptime.spec.case import Train
-from steptime.spec.device import load_device
+from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.fields import choices
 from steptime.spec.result import Result
@@ -59,10 +59,10 @@ def plan_training(request: PlanRequest) -> Plan:
     bounded.sort(key=lambda pair: _least_cost(*pair))
     unmet = []
     for start, gpu_hours in bounded:
-        if not _search_device(start, _promising(grid, start, gpu_hours, search), search, request.profile):
+        if not _search_device(start, _promising(grid, start, gpu_hours, search), search, request):
             unmet.append((start, gpu_hours))
     for start, gpu_hours in unmet:
-        _widen(start, wider, gpu_hours, search, request.profile)
+        _widen(start, wider, gpu_hours, search, request)
     plan = search.plan(notes)
     caps = [given_cap or _size_cap(request, plan, search.most_gpus), *_other_caps(request, plan)]
     return replace(plan, caps=tuple(caps), searched=searched_fields(request, SEARCHED))
@@ -106,7 +106,7 @@ def _other_caps(request: PlanRequest, plan: Plan) -> Iterator[str]:
 def _least_gpu_hours(start: Train, batches: Sequence[int], profile: Profile) -> dict[int, float]:
     """For each micro-batch, the job's passes alone on one GPU. Updates, transfers and recomputation only add."""
     phase = "forward" if start.phase == "forward" else "forward-backward"
-    device = load_device(start.device)
+    device = device_of(start)
     jobs = [prepare(start.replace(batch=batch, phase=phase, offload="none"), device) for batch in batches]
     probes = dict(zip(batches, predict_jobs(jobs, profile), strict=True))
     # A fit may find that kernels run faster on several GPUs than on one.
@@ -122,13 +122,15 @@ def _least_cost(start: Train, gpu_hours: Mapping[int, float]) -> float:
     return min(gpu_hours.values()) * (start.price or 0)
 
 
-def _widen(start: Train, wider: TrainingGrid, gpu_hours: Mapping[int, float], search: Search, profile: Profile) -> None:
+def _widen(
+    start: Train, wider: TrainingGrid, gpu_hours: Mapping[int, float], search: Search, request: PlanRequest
+) -> None:
     """Try further GPU counts, fewest first, until one will do. More than that would only cost more."""
     for size, pairs in wider.splits.items():
         if _least_cost(start, gpu_hours) >= search.cost_to_beat:
             return
         one_size = _promising(replace(wider, splits={size: pairs}), start, gpu_hours, search)
-        if _search_device(start, one_size, search, profile):
+        if _search_device(start, one_size, search, request):
             return
 
 
@@ -141,12 +143,14 @@ def _promising(grid: TrainingGrid, start: Train, gpu_hours: Mapping[int, float],
     return replace(grid, splits=splits)
 
 
-def _search_device(start: Train, grid: TrainingGrid, search: Search, profile: Profile) -> bool:
+def _search_device(start: Train, grid: TrainingGrid, search: Search, request: PlanRequest) -> bool:
     """Returns whether any set-up fits and meets the deadline."""
-    device, given = load_device(start.device), start.given()
+    device, given = device_of(start), start.given()
     fitting: list[Job] = []
     too_large: list[tuple[float, Job]] = []
     for (gpus, nodes), splits in grid.splits.items():
+        if not can_be_built(request.fields, device, gpus, nodes):
+            continue
         shardings = grid.shardings if gpus > 1 else grid.shardings[:1]
         for sharding, checkpointing in product(shardings, grid.checkpointings):
             given.update(gpus=gpus, nodes=nodes, sharding=sharding, checkpointing=checkpointing)
@@ -166,10 +170,10 @@ def _search_device(start: Train, grid: TrainingGrid, search: Search, profile: Pr
                 else:
                     too_large.append((memory.metrics["reserved_memory_bytes"], job))
                     overflowed.add(accumulation > 1)
-    results = [_annotated(result, device.memory_bytes) for result in predict_jobs(fitting, profile)]
+    results = [_annotated(result, device.memory_bytes) for result in predict_jobs(fitting, request.profile)]
     search.add(results)
     if too_large and not search.fitting:
-        (nearest,) = predict_jobs([min(too_large, key=lambda pair: pair[0])[1]], profile)
+        (nearest,) = predict_jobs([min(too_large, key=lambda pair: pair[0])[1]], request.profile)
         search.miss(_annotated(nearest, device.memory_bytes))
     return any(map(search.is_fast_enough, results))
 

@@ -125,7 +125,7 @@ def _view(device: Device, dtype: str, kernels: Sequence[_Kernel]) -> View:
         for kernel in drawn
     ]
     roof = [{"x": x, "y": min(peak, x * slope), "floor": bottom} for x in (left, ridge, right)]
-    limits = [{"x": right, "y": top / 1.4, "text": f"{number(peak)} TFLOP/s, {number(device.memory_gbps)} GB/s"}]
+    limits = [{"x": right, "y": top / 1.4, "text": f"peak {number(peak)} TFLOP/s, {number(device.memory_gbps)} GB/s"}]
     rings = [point for point, kernel in zip(points, drawn, strict=True) if _is_impossible(kernel, device, peak)]
     spec = chart(
         [
