@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 CONFIG = (Path(__file__).parents[1] / "fixtures" / "models" / "llama.json").read_bytes()
+MODELOPT = b'{"quantization": {"quant_algo": "FP8"}}'
 REFUSALS = {"gated": (401, "GatedRepo"), "missing": (404, "RepoNotFound"), "adapter": (404, "EntryNotFound")}
 REFUSALS |= {"expired": (401, "Other"), "scoped": (403, "Other"), "limited": (429, "Other"), "down": (503, "Other")}
 LOAD = """
@@ -21,7 +22,7 @@ from steptime.spec.models.load import load_architecture
 
 def answer(model):
     try:
-        return load_architecture(model).hidden
+        return load_architecture(model).quantization or load_architecture(model).hidden
     except SteptimeError as error:
         return str(error)
 
@@ -33,15 +34,19 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.paths.append(self.path)
         status, code = REFUSALS.get(self.path.split("/")[2], (200, None))
+        is_side_file = self.path.endswith("hf_quant_config.json")
+        if is_side_file and "/fp8/" not in self.path:
+            status, code = 404, "EntryNotFound"
+        self.body = MODELOPT if is_side_file else CONFIG
         self.send_response(status)
-        headers = {"X-Error-Code": code} if code else {"ETag": '"abc"', "Content-Length": len(CONFIG)}
+        headers = {"X-Error-Code": code} if code else {"ETag": f'"{len(self.body)}"', "Content-Length": len(self.body)}
         for name, value in (headers | {"X-Repo-Commit": "0" * 40}).items():
             self.send_header(name, value)
         self.end_headers()
 
     def do_GET(self):
         self.do_HEAD()
-        self.wfile.write(CONFIG)
+        self.wfile.write(self.body)
 
     def log_message(self, *_):
         pass
@@ -64,16 +69,15 @@ def load(port, home, *models, **settings):
     return json.loads(done.stdout)
 
 
-def test_only_the_config_is_fetched_and_each_refusal_names_its_fix(hub, tmp_path):
-    found, gated, missing, adapter, _, malformed = load(
-        hub.server_port, tmp_path, "org/tiny", "org/gated", "org/missing", "org/adapter", "org/gated", "org/a--b"
-    )
-    assert found == 64
+def test_only_configs_are_fetched_and_each_refusal_names_its_fix(hub, tmp_path):
+    models = ("org/tiny", "org/fp8", "org/gated", "org/missing", "org/adapter", "org/gated", "org/a--b")
+    found, quantized, gated, missing, adapter, _, malformed = load(hub.server_port, tmp_path, *models)
+    assert (found, quantized) == (64, "fp8")
     assert "is gated" in gated
     assert "HF_TOKEN" in gated
     assert "check the spelling" in missing
     assert "has no config.json" in adapter
-    assert {path.rpartition("/")[2] for path in hub.paths} == {"config.json"}
+    assert {path.rpartition("/")[2] for path in hub.paths} == {"config.json", "hf_quant_config.json"}
     assert sum("gated" in path for path in hub.paths) == 1
     assert "check the spelling" in malformed
 

@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +10,8 @@ from hypothesis import strategies as st
 
 import steptime
 from steptime import SteptimeError
-from steptime.spec.models.catalogue import catalogue_names, read_entry
+from steptime.spec.models.catalogue import FOLDER, catalogue_names
+from steptime.spec.models.config import NotModelledError
 from steptime.spec.models.families.registry import FAMILIES, NOT_IN_TRANSFORMERS
 from steptime.spec.models.load import architecture_from_config, hub_id_of, load_architecture, load_config
 
@@ -52,7 +56,8 @@ def test_the_catalogue_agrees_with_published_configs(shared):
     for path in paths:
         name = path.stem.removesuffix(".reconstructed")
         published, ours = load_architecture(str(path)), load_architecture(renamed.get(name, name))
-        for field in published.__dataclass_fields__:
+        # Some of these configs were trimmed to their language model.
+        for field in published.__dataclass_fields__.keys() - ({"vision"} if published.vision is None else set()):
             assert getattr(ours, field) == getattr(published, field), (name, field)
 
 
@@ -61,8 +66,21 @@ def test_names_and_known_hub_ids_need_no_network():
     assert load_architecture("Llama-3.1-8B") is model
     assert load_architecture("meta-llama/llama-3.1-8b-instruct") is model
     assert hub_id_of("llama-3.1-8b") == "meta-llama/Llama-3.1-8B"
-    ids = [hub_id.lower() for name in catalogue_names() for hub_id in read_entry(name).hub_ids]
+    names, ids = zip(*map(str.split, (FOLDER / "hub_ids.txt").read_text().lower().splitlines()), strict=True)
     assert len(ids) == len(set(ids))
+    assert set(names) <= set(catalogue_names())
+
+
+@pytest.mark.parametrize("model", ["qwen3-8b", "Qwen/Qwen3-8B"])
+def test_finding_a_model_opens_no_other_models_file(model):
+    program = f"""
+import sys
+from steptime.spec.models.load import load_architecture
+sys.addaudithook(lambda event, args: event in ("open", "os.scandir", "os.listdir") and print(args[0]))
+load_architecture({model!r})
+"""
+    opened = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert {Path(line).name for line in opened.splitlines()} - {"hub_ids.txt"} == {"qwen3-8b.toml"}
 
 
 @pytest.mark.parametrize("name", ["llama-3.1", "llama-3.1-8", "llama-3.1-8b-awq", "8b"])
@@ -125,7 +143,7 @@ def test_paths_without_a_config(tmp_path):
         (tiny(model_type="minimax"), "'minimax' is not modelled"),
         (tiny(model_type="bert"), "'bert' has an encoder"),
         (tiny(model_type="t5", is_encoder_decoder=True), "'t5' has an encoder"),
-        ({"model_type": "llava", "text_config": tiny()}, "'llava' is not modelled"),
+        ({"model_type": "mllama", "text_config": tiny()}, "'mllama' is not modelled"),
         ({"model_type": "gemma3", "text_config": tiny(model_type="olmo")}, "'olmo' is not modelled"),
         ({"model_type": "gemma3"}, "text_config is missing"),
         (tiny(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
@@ -147,41 +165,11 @@ def test_paths_without_a_config(tmp_path):
         (tiny(vocab_size=None), "vocab_size is null"),
         (tiny(tie_word_embeddings="false"), "true or false"),
         (tiny("mixtral", num_experts_per_tok=5), "from 1 to 4"),
-        (tiny(quantization_config={"quant_method": "hqq"}), "'hqq' is not modelled"),
-        (tiny(quantization_config={"quant_method": "gptq", "bits": 3}), "3-bit"),
-        (tiny(quantization_config={"bits": 4, "group_size": 64}), "quant_method None"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_modelled_is_refused_by_name(config, words):
     assert words in refusal(architecture_from_config, config)
-
-
-def compressed(kind, bits, **more):
-    groups = {"group_0": {"weights": {"type": kind, "num_bits": bits}}}
-    return {"quant_method": "compressed-tensors", "config_groups": groups} | more
-
-
-@pytest.mark.parametrize(
-    ("quantization", "stored", "unquantized"),
-    [
-        ({"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["gate", "lm_head"]}, "int4", set()),
-        ({"quant_method": "gptq", "bits": 8}, "int8", set()),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "nf4", set()),
-        ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.0.self_attn"]}, "fp8", set()),
-        ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.self_attn"]}, "fp8", {"mixer"}),
-        ({"quant_method": "mxfp4"}, "mxfp4", {"mixer", "mlp"}),
-        (compressed("float", 8), "fp8", set()),
-        (compressed("int", 4, ignore=["re:.*self_attn.*", "re:.*shared_experts.*"]), "int4", {"mixer", "mlp"}),
-    ],
-)
-def test_quantised_checkpoints(quantization, stored, unquantized):
-    model = architecture_from_config(tiny("deepseek_v3", quantization_config=quantization))
-    assert (model.quantization, model.unquantized) == (stored, unquantized)
-
-
-def test_nvfp4_is_not_taken_for_int4():
-    assert "4-bit 'float'" in refusal(architecture_from_config, tiny(quantization_config=compressed("float", 4)))
 
 
 def test_a_multimodal_config_lends_its_text_model_the_outer_settings():
@@ -227,8 +215,15 @@ def test_the_models_command(cli):
     assert cli("models lama").status == 2
 
 
-@pytest.mark.parametrize(("family", "unquantized"), [("qwen3", {"mixer"}), ("deepseek_v3", {"mixer", "mlp"})])
-def test_gptq_leaves_out_what_its_dynamic_settings_exclude(family, unquantized):
-    dynamic = {"-:.*attn.*": {}, "-:.*shared_expert.*": {}, "+:.*mlp.*": {"group_size": 64}}
-    config = tiny(family, quantization_config={"quant_method": "gptq", "bits": 4, "dynamic": dynamic})
-    assert architecture_from_config(config).unquantized == unquantized
+def test_a_flat_config_keeps_its_language_model_at_the_top():
+    flat = tiny("qwen2_5_vl_text", model_type="qwen2_5_vl", vision_config={"hidden_size": 32})
+    model = architecture_from_config(flat)
+    assert (model.family, model.hidden, model.vision.hidden) == ("qwen2_5_vl_text", 64, 32)
+
+
+@pytest.mark.parametrize("changes", [{"model_type": "falcon"}, {"hidden_act": "xielu"}])
+def test_a_decoder_that_is_not_modelled_comes_back_with_its_config(tmp_path, changes):
+    (tmp_path / "config.json").write_text(json.dumps(tiny(**changes)))
+    with pytest.raises(NotModelledError, match=re.escape(str(tmp_path))) as caught:
+        load_architecture(str(tmp_path))
+    assert caught.value.config == tiny(**changes)

@@ -2,26 +2,29 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from steptime import SteptimeError
 from steptime.graph.inference.cache import request_cache
 from steptime.graph.inference.replica import replica_of
-from steptime.spec.blocks import Attention, Experts, LatentAttention
+from steptime.spec.blocks import Attention, Experts
 from steptime.spec.case import Generate
 from steptime.spec.device import load_device
 from steptime.spec.models.catalogue import catalogue_names
-from steptime.spec.models.families.registry import FAMILIES, NOT_IN_TRANSFORMERS
+from steptime.spec.models.families.registry import FAMILIES, MEASURED_AS, NOT_IN_TRANSFORMERS
 from steptime.spec.models.load import architecture_from_config, load_architecture, load_config
+from steptime.spec.models.multimodal import MULTIMODAL
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "models"
 BUILDABLE = sorted(FAMILIES.keys() - NOT_IN_TRANSFORMERS)
-# transformers has no causal LM class for these, only the text model inside a multimodal one.
-HEADLESS = ("qwen3_vl_text", "qwen3_vl_moe_text")
+# AutoModelForCausalLM has no class for these, which transformers builds only inside a multimodal model.
+HEADLESS = MEASURED_AS.keys()
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8, "num_key_value_heads": None}),
     ("llama", {"tie_word_embeddings": True}),
@@ -38,6 +41,10 @@ VARIANTS = [
     ("llama4_text", {"moe_layers": [0], "no_rope_layers": [0, 0]}),
     ("deepseek_v3", {"attention_bias": True, "first_k_dense_replace": 0}),
     ("glm_moe_dsa", {"indexer_types": ["full", "shared"]}),
+    ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
+    ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 8, "qkv_bias": False}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 8}),
+    ("phimoe", {"lm_head_bias": True, "attention_bias": True}),
     ("nemotron_h", {"moe_latent_size": 24, "use_bias": True, "mlp_bias": True, "use_conv_bias": False}),
 ]
 TINY = [pytest.param(family, {}, id=family) for family in BUILDABLE] + [
@@ -83,13 +90,11 @@ def their_linears(model):
 def our_linears(architecture):
     found = Counter()
     for layer, count in architecture.layers:
-        linears = [linear for block in (layer.mixer, layer.feed_forward) if block for linear in block.linears]
-        if isinstance(layer.mixer, LatentAttention) and layer.mixer.indexer:
-            linears += layer.mixer.indexer.linears
-        if isinstance(experts := layer.feed_forward, Experts):
-            linears += [*(experts.shared.linears if experts.shared else ()), *[experts.router] * experts.linear_router]
+        linears = [linear for linear, copies in layer.matrices() if copies == 1]
+        if isinstance(experts := layer.feed_forward, Experts) and experts.linear_router:
+            linears.append(experts.router)
         for linear in linears:
-            found[tuple(linear)] += count
+            found[linear.name, linear.inputs, linear.outputs, linear.bias] += count
     return found
 
 
@@ -136,6 +141,10 @@ def test_omitted_keys_take_the_defaults_of_transformers(family):
         "deepseek_v2": {"num_experts_per_tok": 2},
         "gemma4_text": {"hidden_size_per_layer_input": 0},
         "llama4_text": {"hidden_size": 640},
+        "ministral": {"head_dim": 24},
+        "hunyuan_v1_dense": {"head_dim": 24},
+        "hunyuan_v1_moe": {"head_dim": 24},
+        "ernie4_5_moe": {"hidden_size": 640},
         "nemotron_h": {"num_hidden_layers": 4},
     }.get(family, {})
     ours = architecture_from_config(fields)
@@ -170,3 +179,59 @@ def test_published_configs_have_the_parameters_of_transformers(shared):
             assert architecture.params == count_params(build(load_config(str(path)))), path.name
             checked += 1
     assert checked >= 45
+
+
+def test_real_checkpoints_have_the_parameters_of_transformers(shared):
+    answered, seen = 0, set()
+    for folder in sorted((shared / "checkpoints").glob("*--*")):
+        with suppress(SteptimeError):
+            model = load_architecture(str(folder))
+            answered += 1
+            # One of each family, since building the largest takes a second.
+            if model.family in transformers.CONFIG_MAPPING and model.family not in seen:
+                seen.add(model.family)
+                assert model.params == count_params(build(load_config(str(folder)))), folder.name
+    assert answered >= 73
+
+
+VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+TOWERS = [
+    ("qwen2_vl", {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}, {}),
+    ("qwen2_5_vl", QWEN_VISION | {"fullatt_block_indexes": [1]}, {}),
+    ("qwen3_vl", QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}, {}),
+    ("qwen3_vl_moe", QWEN_VISION, {}),
+    ("qwen3_5", QWEN_VISION, {}),
+    ("qwen3_5_moe", QWEN_VISION, {}),
+    ("gemma3", VISION, {}),
+    ("gemma3", VISION | {"vision_use_head": False, "image_size": 896, "patch_size": 14}, {}),
+    ("gemma4", VISION | {"num_key_value_heads": 2}, {}),
+    ("gemma4_unified", {}, {"audio_config": {}}),
+    ("mistral3", VISION, {}),
+    ("llava", VISION, {}),
+    ("llava", VISION | {"model_type": "pixtral"}, {}),
+    ("llama4", VISION, {}),
+    ("kimi_k25", VISION, {"projection_hidden_size": 32}),
+]
+
+
+def tower_params(outer, vision, more):
+    fields = {"text_config": tiny(MULTIMODAL[outer].text_type), "vision_config": vision} | more
+    ours = architecture_from_config({"model_type": outer} | fields)
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(their_config({"model_type": outer} | fields))
+    text = ("language_model", "lm_head")
+    return ours.vision.params, sum(
+        one.numel() for name, one in model.named_parameters() if not any(map(name.count, text))
+    )
+
+
+@pytest.mark.parametrize(("outer", "vision", "more"), TOWERS, ids=[outer for outer, *_ in TOWERS])
+def test_a_tower_has_the_parameters_of_transformers(outer, vision, more):
+    ours, theirs = tower_params(outer, vision, more)
+    assert ours == theirs
+
+
+def test_gemma_4_loads_an_audio_encoder_too():
+    ours, theirs = tower_params("gemma4", {}, {"audio_config": {}})
+    assert ours == pytest.approx(theirs, rel=1e-3)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from steptime.graph.inference.cache import request_cache
 from steptime.graph.inference.replica import whole_replica
 from steptime.spec.models.catalogue import catalogue_names
-from steptime.spec.models.families.registry import FAMILIES, MULTIMODAL, RENAMED
+from steptime.spec.models.families.registry import FAMILIES, RENAMED
 from steptime.spec.models.load import hub_id_of, load_architecture
+from steptime.spec.models.multimodal import MULTIMODAL
 
 
 @dataclass(frozen=True)

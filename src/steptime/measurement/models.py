@@ -11,14 +11,13 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steptime.spec.errors import SteptimeError
+from steptime.spec.models.families.registry import MEASURED_AS
 from steptime.spec.models.load import hub_id_of, load_architecture, load_config
 from steptime.spec.paths import user_path
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # A prime, so that repeats of the block never line up with a matrix's rows.
 _BLOCK = 1_000_003
-# transformers has no causal LM for these text models. Given text alone, they compute what their twins do.
-_TEXT_TWINS = {"qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}
 
 
 def build_skeleton(
@@ -45,7 +44,7 @@ def _config(model: str) -> Any:
     fields = dict(load_config(model))
     # Training dequantises a checkpoint, and generation quantises for itself.
     fields.pop("quantization_config", None)
-    fields["model_type"] = _TEXT_TWINS.get(fields["model_type"], fields["model_type"])
+    fields["model_type"] = MEASURED_AS.get(fields["model_type"], fields["model_type"])
     fields["tie_word_embeddings"] = load_architecture(model).tied
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise SteptimeError(f"transformers {transformers.__version__} has no {fields['model_type']}; upgrade it")

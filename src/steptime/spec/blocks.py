@@ -3,16 +3,34 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from steptime.spec.dtypes import WeightFormat
+
 
 class Linear(NamedTuple):
     name: str
     inputs: int
     outputs: int
     bias: bool = False
+    #: The checkpoint's format for this weight, if it is quantised.
+    stored: WeightFormat | None = None
 
     @property
     def params(self) -> int:
         return self.outputs * (self.inputs + self.bias)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Scores every key cheaply, so that attention reads only the best `top_k` (DeepSeek-V3.2, section 2.1).
+
+    One with no heads and no linears reuses an earlier layer's choice.
+    """
+
+    heads: int
+    head_dim: int
+    top_k: int
+    linears: tuple[Linear, ...]
+    other_params: int
 
 
 @dataclass(frozen=True)
@@ -39,20 +57,16 @@ class Attention:
     dropout: float = 0.0
     #: The window is a fixed chunk of positions (Llama 4), so a query sees half of it on average.
     chunked: bool = False
-
-
-@dataclass(frozen=True)
-class Indexer:
-    """Scores every key cheaply, so that attention reads only the best `top_k` (DeepSeek-V3.2, section 2.1).
-
-    One with no heads and no linears reuses an earlier layer's choice.
-    """
-
-    heads: int
-    head_dim: int
-    top_k: int
-    linears: tuple[Linear, ...]
-    other_params: int
+    #: The width of a value, where it is not `head_dim`.
+    v_dim: int | None = None
+    #: Reads an earlier layer's keys and values, and caches none of its own (Gemma 4 E2B).
+    borrows_kv: bool = False
+    #: One cached vector serves as both key and value (DeepSeek-V4).
+    keys_are_values: bool = False
+    #: Beside its window, a query sees one pooled key for each `compression` earlier tokens (DeepSeek-V4).
+    compression: int | None = None
+    #: Chooses the keys to read: among the pooled ones under `compression`, and otherwise among all.
+    indexer: Indexer | None = None
 
 
 @dataclass(frozen=True)
@@ -74,9 +88,10 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class Recurrent:
-    """A mixer whose state has a fixed size: Mamba-2, or Gated DeltaNet's linear attention."""
+    """A mixer whose state has a fixed size: Mamba-2, Gated DeltaNet's linear attention, or a gated convolution."""
 
-    kind: Literal["mamba2", "gated_delta"]
+    #: A short_conv (LFM2) has no scan: each channel is a head whose `state_dim` is 0.
+    kind: Literal["mamba2", "gated_delta", "short_conv"]
     heads: int
     #: Each head's state is `state_dim` by `head_dim`.
     head_dim: int
@@ -119,17 +134,35 @@ class Experts:
     linear_router: bool = False
 
 
+@dataclass(frozen=True)
+class Extras:
+    """What a layer has beyond its blocks' input and output projections: low-rank stages, gates and the like.
+
+    Every token passes through each of these linear layers, in a matmul of its own.
+    """
+
+    #: Tensor parallelism splits these by their outputs.
+    split: tuple[Linear, ...] = ()
+    #: Every GPU holds these whole.
+    whole: tuple[Linear, ...] = ()
+    other_params: int = 0
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.split + self.whole
+
+
 Mixer = Attention | LatentAttention | Recurrent
 FeedForward = Mlp | Experts
 Block = Mixer | FeedForward
 
 
-def block_params(block: Block, *, active: bool = False) -> int:
+def block_params(block: Block | Extras, *, active: bool = False) -> int:
     """All of a block's parameters, or with `active` those that one token passes through."""
     total = sum(linear.params for linear in block.linears) + block.other_params
     if isinstance(block, Experts):
         total += (block.active if active else block.count) * block_params(block.expert) + block.router.params
         total += block_params(block.shared) if block.shared else 0
-    if isinstance(block, LatentAttention) and block.indexer:
+    if isinstance(block, Attention | LatentAttention) and block.indexer:
         total += sum(linear.params for linear in block.indexer.linears) + block.indexer.other_params
     return total

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # Quantised sizes include their scales. nf4: 4 bits, an 8-bit scale for each 64 and an fp32 one for each 256 of those
 # (QLoRA, section 3). int4: a 16-bit scale and a 4-bit zero for each 128 (GPTQ, AWQ).
-# mxfp4: an 8-bit scale for each 32 (OCP Microscaling Formats).
+# mxfp4: an 8-bit scale for each 32 (OCP Microscaling Formats). nvfp4: an fp8 scale for each 16.
 DTYPE_BYTES = {
     "fp32": 4.0,
     "tf32": 4.0,
@@ -15,7 +15,19 @@ DTYPE_BYTES = {
     "int4": 0.5 + 2.5 / 128,
     "nf4": 0.5 + 1 / 64 + 4 / (64 * 256),
     "mxfp4": 0.5 + 1 / 32,
+    "nvfp4": 0.5 + 1 / 16,
 }
+
+
+class WeightFormat(NamedTuple):
+    """How a quantised weight matrix is stored, and how it is meant to be multiplied."""
+
+    #: A key of `DTYPE_BYTES`.
+    name: str
+    #: For each weight, with its share of the scales and zero points.
+    bytes: float
+    #: What the inputs are quantised to, on a device that can multiply them so: fp8, int8 or fp4.
+    activations: str | None = None
 
 
 class Formats(NamedTuple):

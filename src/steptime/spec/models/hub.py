@@ -1,7 +1,8 @@
-"""Fetches a config.json, and nothing else, from the Hugging Face Hub."""
+"""Fetches a config.json, with ModelOpt's hf_quant_config.json if there is one, from the Hugging Face Hub."""
 
 import re
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -27,12 +28,16 @@ def download_config(hub_id: str) -> Path:
     if time.monotonic() - failed_at < RETRY_AFTER_S:
         raise SteptimeError(message)
     import huggingface_hub as hub
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
     try:
         # This fails at once without a network, where a download would retry for half a minute.
         hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, "config.json"))
-        return Path(hub.hf_hub_download(hub_id, "config.json"))
+        path = Path(hub.hf_hub_download(hub_id, "config.json"))
+        # It lands beside config.json, which may not say that the weights are quantised.
+        with suppress(RemoteEntryNotFoundError):
+            hub.hf_hub_download(hub_id, "hf_quant_config.json")
+        return path
     # huggingface_hub passes on its HTTP client's errors, whose classes change between its versions.
     except Exception as error:
         valid = not isinstance(error, HFValidationError)

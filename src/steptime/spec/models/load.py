@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 from steptime.spec.architecture import Architecture
 from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.models import catalogue
+from steptime.spec.models.config import ModelConfig, NotModelledError
 from steptime.spec.models.families.registry import NOT_IN_TRANSFORMERS
 from steptime.spec.models.hub import HUB_ID, download_config
 from steptime.spec.models.parse import architecture_from_config, text_config
+from steptime.spec.models.quantization.checkpoint import SIDE_FILES, with_side_file, with_warning
+from steptime.spec.models.quantization.headers import Tensor, read_tensors
 
 __all__ = ["architecture_from_config", "hub_id_of", "load_architecture", "load_config"]
 
@@ -40,20 +43,19 @@ def load_config(model: str) -> dict[str, Any]:
 
 def hub_id_of(model: str) -> str | None:
     """The repository that holds the weights of a catalogue name."""
-    entry = catalogue.by_name(model)
-    return entry.hub_ids[0] if entry and entry.hub_ids else None
+    return next(iter(catalogue.hub_ids_of(model.lower())), None)
 
 
 def _load(model: str) -> _Model:
-    if entry := catalogue.by_name(model):
-        return _from_catalogue(entry.name)
+    if catalogue.has_name(model.lower()):
+        return _from_catalogue(model.lower())
     # os.path answers False for a name that no file can have, where pathlib raises.
     path = os.path.expanduser(model)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return _from_file(_config_in(Path(path)), model)
     if HUB_ID.fullmatch(model) and not model.lower().endswith(".json"):
-        entry = catalogue.by_hub_id(model)
-        return _from_catalogue(entry.name) if entry else _from_file(download_config(model), model)
+        name = catalogue.name_of_hub_id(model)
+        return _from_catalogue(name) if name else _from_file(download_config(model), model)
     if "/" in model or os.sep in model or model.lower().endswith(".json"):
         raise SteptimeError(f"there is no file or folder {model!r}; check the model's path")
     hint = suggest(model, catalogue.catalogue_names())
@@ -73,34 +75,69 @@ def _config_in(path: Path) -> Path:
 
 @lru_cache(maxsize=1024)
 def _from_catalogue(name: str) -> _Model:
-    return _parse(catalogue.read_entry(name).config)
+    return _parse(catalogue.read_config(name))
 
 
 def _from_file(path: Path, label: str) -> _Model:
+    """A file named config.json is read with the checkpoint around it."""
     try:
-        status = path.stat()
-        return _read(path, (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size))
+        files = [path, *_checkpoint_files(path.parent)] if path.name == "config.json" else [path]
+        statuses = (file.stat() for file in files)
+        return _read(path, tuple((one.st_dev, one.st_ino, one.st_mtime_ns, one.st_size) for one in statuses))
     except OSError as error:
         raise SteptimeError(f"cannot read {label}: {error.strerror}") from None
     except SteptimeError as error:
-        raise SteptimeError(f"{label}: {error}") from None
+        error.args = (f"{label}: {error}",)
+        raise
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    candidates = (*(folder / name for name in SIDE_FILES), *sorted(folder.glob("model*.safetensors*")))
+    return [path for path in candidates if path.is_file()]
 
 
 @lru_cache(maxsize=1024)
-def _read(path: Path, version: tuple[int, ...]) -> _Model:
+def _read(path: Path, version: tuple[tuple[int, ...], ...]) -> _Model:
     """`version` only keys the cache, so that an edited file is read again."""
+    config = _read_json(path)
+    if path.name != "config.json" or not isinstance(config, dict):
+        return _parse(config)
+    config = _with_side_files(config, path.parent)
+    try:
+        tensors = read_tensors(path.parent)
+    except SteptimeError as error:
+        model = _parse(config)
+        warning = f"The weights' bytes come from config.json alone, since {error}."
+        return model._replace(architecture=with_warning(model.architecture, warning))
+    return _parse(config, tensors)
+
+
+def _with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    for name in SIDE_FILES:
+        if (folder / name).is_file():
+            try:
+                config = with_side_file(config, name, ModelConfig({name: _read_json(folder / name)}, {}).section(name))
+            except SteptimeError as error:
+                raise SteptimeError(f"in {name}, {str(error).replace('config.json', name)}") from None
+    return config
+
+
+def _read_json(path: Path) -> Any:
     with path.open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise SteptimeError("this is too large to be a config; give the model's config.json")
     try:
-        config = json.loads(data)
+        return json.loads(data)
     except json.JSONDecodeError as error:
         raise SteptimeError(f"not valid JSON at line {error.lineno} ({error.msg}); give a whole config.json") from None
     except (ValueError, RecursionError):
         raise SteptimeError("not JSON text; give the model's config.json") from None
-    return _parse(config)
 
 
-def _parse(config: dict[str, Any]) -> _Model:
-    return _Model(text_config(config), architecture_from_config(config))
+def _parse(config: dict[str, Any], tensors: list[Tensor] | None = None) -> _Model:
+    try:
+        return _Model(text_config(config), architecture_from_config(config, tensors))
+    except NotModelledError as error:
+        error.config = config
+        raise

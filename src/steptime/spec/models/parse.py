@@ -6,30 +6,47 @@ from typing import Any
 
 from steptime.spec.architecture import Architecture
 from steptime.spec.errors import SteptimeError
-from steptime.spec.models.config import Config
-from steptime.spec.models.families.registry import FAMILIES, MULTIMODAL, RENAMED
-from steptime.spec.models.quantization import unquantized_parts, weight_format
+from steptime.spec.models.config import ModelConfig, NotModelledError
+from steptime.spec.models.families.registry import FAMILIES, NOT_IN_TRANSFORMERS, RENAMED
+from steptime.spec.models.multimodal import MULTIMODAL, Multimodal
+from steptime.spec.models.quantization.checkpoint import with_checkpoint_formats, with_warning
+from steptime.spec.models.quantization.headers import Tensor, stored_weights
 
 _ENCODERS = frozenset({"albert", "bert", "deberta", "deberta-v2", "distilbert", "modernbert", "roberta", "xlm-roberta"})
 _DECODER_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+# What a multimodal config settles for its language model.
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "compression_config", "quantization")
+_SHAPED_BY_LAYER = ("gemma4_text", "gemma4_unified_text", "step3p5")
 
 
-def architecture_from_config(config: Mapping[str, Any]) -> Architecture:
-    """The language model that `config` describes. Whatever is not modelled is refused by name."""
+def architecture_from_config(config: Mapping[str, Any], tensors: list[Tensor] | None = None) -> Architecture:
+    """The model that `config` describes, with its checkpoint's `tensors` if they are at hand.
+
+    Whatever is not modelled is refused by name.
+    """
     text = text_config(config)
     family = FAMILIES[text["model_type"]]
     given = text | {key: text[alias] for alias, key in family.aliases.items() if alias in text}
-    values = Config(given, family.defaults)
-    if "text_config" not in config:
+    values = ModelConfig(given, family.defaults)
+    if config.get("text_config") is None:
         _require_width_and_depth(given)
-    if text["model_type"] != "gemma4_text":
+    if text["model_type"] not in _SHAPED_BY_LAYER:
         values.refuse("per_layer_config", "A different shape for each layer")
-    architecture = family.build(values)
-    if not text.get("quantization_config"):
+    architecture = _with_tower(family.build(values), ModelConfig(config, {}))
+    stored = stored_weights(tensors, architecture.depth, tied=architecture.tied) if tensors else None
+    return with_checkpoint_formats(architecture, values, stored)
+
+
+def _with_tower(architecture: Architecture, config: ModelConfig) -> Architecture:
+    outer = MULTIMODAL.get(config.get("model_type"))
+    if not outer or config.get("vision_config") is None:
         return architecture
-    quantization = values.section("quantization_config")
-    skipped = unquantized_parts(quantization, architecture.depth, has_experts=architecture.has_experts)
-    return replace(architecture, quantization=weight_format(quantization), unquantized=skipped)
+    if not outer.tower:
+        return with_warning(architecture, "This model's vision tower is not modelled, and its weights are left out.")
+    try:
+        return replace(architecture, vision=outer.tower(config, architecture.hidden))
+    except SteptimeError as error:
+        raise SteptimeError(f"in the vision tower, {error}") from None
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,10 +55,10 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         raise SteptimeError("this is not a model's config: it names no model_type; give a transformers config.json")
     text = dict(config)
     if outer := MULTIMODAL.get(config["model_type"]):
-        if not isinstance(config.get("text_config"), dict):
-            raise Config(config, {}).fault("text_config", "an object that describes the language model")
-        text = {"model_type": outer.text_type, "tie_word_embeddings": outer.tied} | config["text_config"]
-        text |= {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+        text = {"model_type": outer.text_type, "tie_word_embeddings": outer.tied} | _nested(config, outer)
+        text |= {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+        if outer.text_type in NOT_IN_TRANSFORMERS or text["model_type"] == config["model_type"]:
+            text["model_type"] = outer.text_type
     model_type = str(text["model_type"])
     text["model_type"] = RENAMED.get(model_type, model_type)
     if text["model_type"] not in FAMILIES:
@@ -50,10 +67,19 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return text
 
 
+def _nested(config: Mapping[str, Any], outer: Multimodal) -> dict[str, Any]:
+    nested = config.get("text_config")
+    if nested is None and outer.may_be_flat:
+        return {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+    if not isinstance(nested, dict):
+        raise ModelConfig(config, {}).fault("text_config", "an object that describes the language model")
+    return nested
+
+
 def _unknown_family(model_type: str, config: Mapping[str, Any]) -> SteptimeError:
     if config.get("is_encoder_decoder") or model_type in _ENCODERS:
         return SteptimeError(f"model_type {model_type!r} has an encoder; only decoder-only models are modelled")
-    return SteptimeError(
+    return NotModelledError(
         f"model_type {model_type!r} is not modelled; `steptime models --families` lists those that are"
     )
 

@@ -4,36 +4,42 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steptime.spec.architecture import Architecture, Layer
-from steptime.spec.blocks import Attention, Experts, FeedForward, Linear, Mixer, Recurrent
-from steptime.spec.models.config import Config
+from steptime.spec.blocks import Attention, FeedForward, Linear, Mixer, Recurrent
+from steptime.spec.models.config import ModelConfig
 from steptime.spec.models.families import moe, parts
-from steptime.spec.models.families.parts import FULL
+from steptime.spec.models.families.family import (
+    Family,
+    routing,
+    shape,
+)
+from steptime.spec.models.families.parts import FULL, LINEAR
 
-LINEAR = "linear_attention"
 # Fixed in transformers and in flash-linear-attention.
 SCAN_CHUNK = 64
 
 
-def qwen3_next(config: Config) -> Architecture:
-    return _hybrid(config, _delta_net(config, fused=True), moe.qwen_feed_forwards(config, _experts(config)))
+def qwen3_next(config: ModelConfig) -> Architecture:
+    return _hybrid(
+        config, _delta_net(config, fused=True), moe.qwen_feed_forwards(config, moe.qwen_shared_experts(config))
+    )
 
 
-def qwen3_5(config: Config) -> Architecture:
+def qwen3_5(config: ModelConfig) -> Architecture:
     return _hybrid(config, _delta_net(config, fused=False), [parts.llama_mlp(config)] * config.depth)
 
 
-def qwen3_5_moe(config: Config) -> Architecture:
-    return _hybrid(config, _delta_net(config, fused=False), [_experts(config)] * config.depth)
+def qwen3_5_moe(config: ModelConfig) -> Architecture:
+    return _hybrid(config, _delta_net(config, fused=False), [moe.qwen_shared_experts(config)] * config.depth)
 
 
-def _hybrid(config: Config, delta_net: Recurrent, feed_forwards: Sequence[FeedForward]) -> Architecture:
+def _hybrid(config: ModelConfig, delta_net: Recurrent, feed_forwards: Sequence[FeedForward]) -> Architecture:
     mixers: dict[str, Mixer] = {LINEAR: delta_net, FULL: _gated_attention(config)}
     default = parts.every(config, config.size("full_attention_interval", 4), FULL, LINEAR)
     layers = map(Layer, (mixers[kind] for kind in config.per_layer("layer_types", mixers, default)), feed_forwards)
     return replace(parts.decoder(config, layers), norm="rms_fp32")
 
 
-def _gated_attention(config: Config) -> Attention:
+def _gated_attention(config: ModelConfig) -> Attention:
     block = parts.with_qk_norm(parts.attention(config, bias=config.flag("attention_bias")))
     queries, *others = block.linears
     return replace(
@@ -44,7 +50,7 @@ def _gated_attention(config: Config) -> Attention:
     )
 
 
-def _delta_net(config: Config, *, fused: bool) -> Recurrent:
+def _delta_net(config: ModelConfig, *, fused: bool) -> Recurrent:
     hidden, heads = config.hidden, config.size("linear_num_value_heads")
     key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
     values, kernel = heads * value_dim, config.size("linear_conv_kernel_dim")
@@ -61,6 +67,24 @@ def _delta_net(config: Config, *, fused: bool) -> Recurrent:
     return Recurrent("gated_delta", heads, value_dim, key_dim, channels, kernel, SCAN_CHUNK, linears, other_params)
 
 
-def _experts(config: Config) -> Experts:
-    shared = parts.llama_mlp(config, "shared_expert_intermediate_size")
-    return replace(moe.qwen_experts(config), shared=shared, linears=(Linear("shared_expert_gate", config.hidden, 1),))
+_DELTA = {
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "shared_expert_intermediate_size": 512,
+}
+
+FAMILIES = {
+    "qwen3_next": Family(
+        qwen3_next,
+        shape(151936, 2048, 5632, 48, 16, 2, 32768) | _DELTA | routing("num_experts", 512, 10, 512),
+    ),
+    "qwen3_5_text": Family(qwen3_5, shape(248320, 4096, 12288, 32, 16, 4, 32768) | _DELTA),
+    "qwen3_5_moe_text": Family(
+        qwen3_5_moe,
+        shape(248320, 2048, None, 40, 16, 2, 32768) | _DELTA | routing("num_experts", 256, 8, 512),
+    ),
+}

@@ -6,15 +6,22 @@ from dataclasses import replace
 from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Attention, Experts, Linear, Mlp, Recurrent
 from steptime.spec.errors import SteptimeError, either
-from steptime.spec.models.config import MAX_LAYERS, Config
+from steptime.spec.models.config import MAX_LAYERS, ModelConfig
 from steptime.spec.models.families import parts
+from steptime.spec.models.families.family import (
+    LLAMA,
+    ROUTED_EXPERTS,
+    Family,
+    routing,
+    shape,
+)
 
 _LAYER_CODES = {
     "linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E",
 }  # fmt: skip
 
 
-def nemotron_h(config: Config) -> Architecture:
+def nemotron_h(config: ModelConfig) -> Architecture:
     """Each layer is a single block behind a single norm."""
     builders: dict[str, Callable[[], Layer]] = {
         "M": lambda: Layer(_mamba(config), None, norms=1),
@@ -33,28 +40,28 @@ def nemotron_h(config: Config) -> Architecture:
     return replace(parts.decoder(config, (layers[code] for code in codes)), norm="rms_fp32")
 
 
-def _mamba(config: Config) -> Recurrent:
-    hidden, heads, head_dim = config.hidden, config.size("mamba_num_heads"), config.size("mamba_head_dim")
-    state_dim, kernel, bias = config.size("ssm_state_size"), config.size("conv_kernel"), config.flag("use_bias")
-    inner = heads * head_dim
-    channels = inner + 2 * config.size("n_groups") * state_dim
-    linears = (Linear("in_proj", hidden, inner + channels + heads, bias), Linear("out_proj", inner, hidden, bias))
-    # The convolution, each head's dt_bias, A_log and D, and the gated norm.
-    other_params = channels * (kernel + config.flag("use_conv_bias")) + 3 * heads + inner
-    chunk = config.size("chunk_size")
-    return Recurrent("mamba2", heads, head_dim, state_dim, channels, kernel, chunk, linears, other_params)
+def _mamba(config: ModelConfig) -> Recurrent:
+    return parts.mamba2(
+        config.hidden,
+        config.size("mamba_num_heads"),
+        config.size("mamba_head_dim"),
+        config.size("ssm_state_size"),
+        groups=config.size("n_groups"),
+        conv=parts.Convolution(config.size("conv_kernel"), config.flag("use_conv_bias")),
+        chunk=config.size("chunk_size"),
+        bias=config.flag("use_bias"),
+    )
 
 
-def _mlp(config: Config, key: str) -> Mlp:
+def _mlp(config: ModelConfig, key: str) -> Mlp:
     return _plain_mlp(config, config.hidden, config.size(key), bias=config.flag("mlp_bias"))
 
 
-def _plain_mlp(config: Config, outer: int, width: int, *, bias: bool) -> Mlp:
-    linears = (Linear("up_proj", outer, width, bias), Linear("down_proj", width, outer, bias))
-    return Mlp(width, False, config.activation("mlp_hidden_act"), linears)
+def _plain_mlp(config: ModelConfig, outer: int, width: int, *, bias: bool) -> Mlp:
+    return parts.plain_mlp(outer, width, config.activation("mlp_hidden_act"), ("up_proj", "down_proj"), bias=bias)
 
 
-def _experts(config: Config) -> Experts:
+def _experts(config: ModelConfig) -> Experts:
     hidden, latent, bias = config.hidden, config.optional_size("moe_latent_size"), config.flag("mlp_bias")
     expert = _plain_mlp(config, latent or hidden, config.size("moe_intermediate_size"), bias=False)
     block = parts.experts(config, "n_routed_experts", expert)
@@ -64,15 +71,15 @@ def _experts(config: Config) -> Experts:
     return replace(block, shared=_mlp(config, "moe_shared_expert_intermediate_size"))
 
 
-def nemotron_nas(config: Config) -> Architecture:
-    """A Llama whose layers each have their own shape. transformers has no class for it; this follows vLLM's."""
+def nemotron_nas(config: ModelConfig) -> Architecture:
+    """A Llama whose layers each have their own given. transformers has no class for it; this follows vLLM's."""
     blocks = config.get("block_configs")
     if not isinstance(blocks, list) or len(blocks) != config.depth or not all(isinstance(b, dict) for b in blocks):
         raise config.fault("block_configs", f"an object for each of the {config.depth} layers")
-    return parts.decoder(config, (_searched_layer(config, Config(block, {})) for block in blocks))
+    return parts.decoder(config, (_searched_layer(config, ModelConfig(block, {})) for block in blocks))
 
 
-def _searched_layer(config: Config, block: Config) -> Layer:
+def _searched_layer(config: ModelConfig, block: ModelConfig) -> Layer:
     attention, ffn = block.section("attention"), block.section("ffn")
     for part in (attention, ffn):
         part.refuse("replace_with_linear", "A block replaced by one linear layer")
@@ -83,13 +90,44 @@ def _searched_layer(config: Config, block: Config) -> Layer:
     return Layer(mixer, mlp, norms=(mixer is not None) + (mlp is not None))
 
 
-def _searched_attention(config: Config, shape: Config) -> Attention:
-    kv_heads = config.heads // shape.size("n_heads_in_group", most=config.heads)
+def _searched_attention(config: ModelConfig, given: ModelConfig) -> Attention:
+    kv_heads = config.heads // given.size("n_heads_in_group", most=config.heads)
     return parts.attention(config, bias=config.flag("attention_bias"), kv_heads=kv_heads)
 
 
-def _searched_mlp(config: Config, shape: Config) -> Mlp:
-    width = int(2 * shape.number("ffn_mult", most=1000) * config.hidden / 3)
+def _searched_mlp(config: ModelConfig, given: ModelConfig) -> Mlp:
+    width = int(2 * given.number("ffn_mult", most=1000) * config.hidden / 3)
     if not width:
-        raise shape.fault("ffn_mult", "a positive number")
+        raise given.fault("ffn_mult", "a positive number")
     return parts.gated_mlp(config.hidden, -(-width // 256) * 256, config.activation(), bias=config.flag("mlp_bias"))
+
+
+_NEMOTRON_H = {
+    "head_dim": 128,
+    "hybrid_override_pattern": "ME*-",
+    "mlp_hidden_act": "relu2",
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "conv_kernel": 4,
+    "use_conv_bias": True,
+    "chunk_size": 128,
+    "moe_shared_expert_intermediate_size": 7688,
+}
+_NEMOTRON_KEYS = {
+    "layer_types": "layers_block_type",
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_conv_bias": "use_conv_bias",
+    "mamba_chunk_size": "chunk_size",
+}
+
+FAMILIES = {
+    "nemotron_h": Family(
+        nemotron_h,
+        shape(131072, 4096, 21504, 4, 32, 8, 4096) | _NEMOTRON_H | routing("n_routed_experts", 8, 2, 7688),
+        _NEMOTRON_KEYS | ROUTED_EXPERTS,
+    ),
+    "nemotron-nas": Family(nemotron_nas, LLAMA),
+}

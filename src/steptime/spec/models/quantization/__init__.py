@@ -1,0 +1,1 @@
+"""Quantised checkpoints: which format each weight is stored in, and its bytes."""
