@@ -1,13 +1,13 @@
-"""Turns other projects' published measurements into results. docs/accuracy.md names each source and its licence."""
+"""Turns other projects' kernel timings into cases. docs/accuracy.md names each source and its licence."""
 
 import csv
 import gzip
-import json
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 
-from steptime import Op, Result, Train
+from steptime import Op
+from steptime.calibration.suite import PublicRun
 
 Row = dict[str, str]
 
@@ -22,11 +22,6 @@ PROJECTIONS = {
     "down_proj": (LLAMA_HIDDEN, LLAMA_MLP),
     "lm_head": (LLAMA_VOCAB, LLAMA_HIDDEN),
 }
-#: MPT's width, layers and heads.
-MPT_SIZES = {
-    "125m": (768, 12, 12), "350m": (1024, 24, 16), "760m": (1536, 24, 12), "1b": (2048, 24, 16), "3b": (2560, 32, 20),
-    "7b": (4096, 32, 32), "13b": (5120, 40, 40), "30b": (7168, 48, 56), "70b": (8192, 80, 64),
-}  # fmt: skip
 # Eager timings below this are mostly the launch from Python.
 SHORTEST_EAGER_MS = 0.3
 SUSTAINED_PRODUCTS = 6e11
@@ -46,20 +41,13 @@ def brief(rows: list[Row]) -> list[Row]:
     return [row for row in rows if float(row["latency"]) < 0.6]
 
 
-def timed(time_us: float, **fields: object) -> Result:
-    return Result(Op(**fields), "imported", metrics={"time_us": time_us})
+def timed(time_us: float, **fields: object) -> PublicRun:
+    return PublicRun("op", Op(**fields), {"time_us": time_us})
 
 
-def kernel_results(data: Path) -> Iterator[Result]:
-    """Operators and devices that the case tables lack."""
-    yield from aiconfigurator(data / "aiconfigurator")
-    yield from llmservingsim(data / "llmservingsim")
-    yield from neusight(data / "neusight")
-    yield from vidur(data / "vidur")
-
-
-def aiconfigurator(folder: Path) -> Iterator[Result]:
+def aiconfigurator(data: Path) -> Iterator[PublicRun]:
     """GB200; fp8 GEMMs large enough to hide the kernel that quantises their input; and the longest 16-bit ones."""
+    folder = data / "aiconfigurator"
     common = {"host": "nvidia", "backend": "sglang"}
     for system, device in {"h100_sxm": "h100-sxm", "h200_sxm": "h200-sxm", "b200_sxm": "b200", "l40s": "l40s"}.items():
         rows = read(folder / system / "gemm_fp8_fp4.csv.gz")
@@ -88,8 +76,9 @@ def aiconfigurator(folder: Path) -> Iterator[Result]:
             yield timed(1e3 * float(row["latency"]), **shape, **(common | {"backend": "nccl"}))
 
 
-def llmservingsim(folder: Path) -> Iterator[Result]:
+def llmservingsim(data: Path) -> Iterator[PublicRun]:
     """Llama-3.1-8B's layers on consumer and workstation cards. Weights are cold, as in a real pass."""
+    folder = data / "llmservingsim"
     for card, device in {"RTX3090": "rtx-3090", "A6000": "rtx-a6000"}.items():
         rows = [row for row in read(folder / f"{card}_llama-3.1-8b_v0_layers.csv") if row["layer_name"] in PROJECTIONS]
         for row in thin(rows, 47 if card == "RTX3090" else 199):
@@ -112,8 +101,9 @@ def llmservingsim(folder: Path) -> Iterator[Result]:
             yield timed(float(row["time_us"]), op="attention", backend="vllm", head_dim=128, **shape, **common)
 
 
-def neusight(folder: Path) -> Iterator[Result]:
+def neusight(data: Path) -> Iterator[PublicRun]:
     """fp32 without tensor cores, from Pascal to Hopper. In its linear layers N is the input width."""
+    folder = data / "neusight"
     names = {"add": "add", "mul": "mul", "relu": "relu", "gelu": "gelu", "softmax": "softmax", "ln": "layer_norm"}
     tables = {"test_linear.csv.gz": 120, "test_elem.csv.gz": 50, "test_softmax.csv": 25, "test_ln.csv": 25}
     for table, count in tables.items():
@@ -130,8 +120,9 @@ def neusight(folder: Path) -> Iterator[Result]:
                 yield timed(1e3 * float(row["Latency"]), device=device, host="neusight", precision="fp32", **shape)
 
 
-def vidur(folder: Path) -> Iterator[Result]:
+def vidur(data: Path) -> Iterator[PublicRun]:
     """GEMMs on the A40, residual additions on three cards, and all-reduce across bridged pairs."""
+    folder = data / "vidur"
     for card, device in {"a40": "a40", "a100": "a100-sxm-80gb", "h100": "h100-sxm"}.items():
         common = {"device": device, "host": "vidur", "precision": "fp16"}
         for row in (
@@ -151,54 +142,3 @@ def vidur(folder: Path) -> Iterator[Result]:
     ):
         shape = {"op": "all_reduce", "backend": "nccl", "gpus": row["num_workers"], "bytes": row["size"]}
         yield timed(1e3 * float(row["time_stats.all_reduce.median"]), device="h100-nvl", host="vidur", **shape)
-
-
-def ibm_run(row: Row, **fields: object) -> Result:
-    """The batch is global."""
-    gpus = int(row["number_gpus"])
-    shape = {"gpus": gpus, "batch": int(row["batch_size"]) // gpus, "seq": row["tokens_per_sample"]}
-    case = Train(accumulation=4, checkpointing=True, attention="flash", optimizer="adamw", **shape, **fields)
-    return Result(case, "imported", metrics={"tokens_per_s": float(row["dataset_tokens_per_second"])})
-
-
-def pcie_finetunes(data: Path) -> Iterator[Result]:
-    """IBM's runs on cards that no fitted training run used."""
-    devices = {"NVIDIA-H100-PCIe": "h100-pcie", "NVIDIA-A100-80GB-PCIe": "a100-pcie-80gb"}
-    for row in read(data / "ibm-finetuning" / "throughput_excerpt.csv"):
-        if row["gpu_model"] in devices and row["method"] == "full":
-            yield ibm_run(row, model=row["model_name"], device=devices[row["gpu_model"]])
-
-
-def mistral_finetunes(data: Path) -> Iterator[Result]:
-    """IBM's LoRA runs of a model that no fitted run used, set up as their runs of other Llama-like models were."""
-    lora = {"method": "lora", "lora_rank": 4, "lora_targets": "q_proj+v_proj", "lora_dropout": 0.05}
-    for row in read(data / "ibm-finetuning" / "throughput_excerpt.csv"):
-        if row["model_name"] == "mistral-7b-v0.1":
-            yield ibm_run(row, model="mistral-7b", device="a100-sxm-80gb", host="ibm-ado", **lora)
-
-
-def mpt_pretraining(data: Path, configs: Path) -> Iterator[Result]:
-    """MosaicML's runs on 8 to 512 GPUs, with MPT described as a GPT-2 of its size. Writes those configs."""
-    devices = {"h100_80gb": "h100-sxm", "a100_80gb": "a100-sxm-80gb", "a100_40gb": "a100-sxm-40gb"}
-    for size, (width, layers, heads) in MPT_SIZES.items():
-        config = {"model_type": "gpt2", "n_embd": width, "n_layer": layers, "n_head": heads, "vocab_size": 50368}
-        config |= {"n_positions": 2048, "activation_function": "gelu"} | dict.fromkeys(
-            ("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0
-        )
-        (configs / f"mpt-{size}.json").write_text(json.dumps(config))
-    for row in read(data / "llm-foundry" / "mpt_training.csv"):
-        if row["Precision"] != "amp_fp8":
-            case = Train(
-                model=str(configs / f"mpt-{row['Model']}.json"),
-                device=devices[row["GPU"]],
-                gpus=row["# GPUs"],
-                precision="mixed-bf16",
-                batch=row["MicroBatchSize"],
-                seq=row["SeqLen (T)"],
-                accumulation=row["GradAccum"],
-                sharding="fsdp" if row["Sharding Strategy"] == "FULL_SHARD" else "zero2",
-                checkpointing=row["Activation Checkpointing"],
-                attention="flash",
-                loss="fused",
-            )
-            yield Result(case, "imported", metrics={"tokens_per_s": float(row["Throughput (T/s)"])})

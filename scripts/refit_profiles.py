@@ -1,36 +1,38 @@
-"""Refit the shipped profiles: python scripts/refit_profiles.py FOLDER
+"""Refit one layer of the shipped profile: python scripts/refit_profiles.py FOLDER SUITE
 
 FOLDER holds cases/, with tables in steptime's columns, and data/, with other projects' tables in their own.
+SUITE names a module in scripts/suites/.
 """
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from public_tables import kernel_results
+from suites import NAMES, layer_path, load_suite
 
-from steptime.calibration.fit import fit_profile
-from steptime.formats.read import read_results
-from steptime.prediction.cost.table import SLOWDOWN
-from steptime.prediction.profile import SHIPPED
-from steptime.prediction.profile_file import write_fit
+from steptime.calibration.suite import fit_suite, rows_to_fit
+from steptime.prediction.layers import BASE, shipped_layers
+from steptime.prediction.profile_file import read_fit, write_fit
 from steptime.reporting.accuracy import write_calibration
 from steptime.reporting.tables import Format
-
-TABLES = ("gemm", "gemm-ncu", "attention", "collectives", "finetune", "finetune-memory", "steps", "generate-vllm")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--output", type=Path, default=SHIPPED)
+    parser.add_argument("suite", choices=NAMES, nargs="?", default="base")
+    parser.add_argument("--output", type=Path, help="write here, and leave the shipped layer as it is")
     args = parser.parse_args()
-    results = [result for table in TABLES for result in read_results(args.folder / "cases" / f"{table}.csv").results]
-    results += kernel_results(args.folder / "data")
-    # These hosts define what a device does, so none of them may explain a slow kernel as its own fault.
-    calibration = fit_profile(results, fresh=True, pinned=[SLOWDOWN])
-    write_fit(calibration.profile.own, args.output, explain=False)
+    suite, layer = load_suite(args.suite), layer_path(args.suite)
+    rows = {source.name: rows_to_fit(source, args.folder, suite.most_rows) for source in suite.sources}
+    others = () if layer == BASE else tuple(path for path in shipped_layers() if path != layer)
+    calibration = fit_suite(suite, rows, others)
+    # The blind errors are the scoreboard's, and stay until it is run again.
+    blind = read_fit(layer).blind if layer.exists() else ()
+    write_fit(replace(calibration.profile.own, blind=blind), args.output or layer, explain=False)
     write_calibration(replace(calibration, unidentified={}), Format.TABLE)
+    for name, value in sorted(calibration.profile.own.engine.items()):
+        print(f"{name} = {value:g}")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ from itertools import product
 import pytest
 
 from steptime import Custom, Generate, Op, Result, Train, calibrate, predict, predict_cases
-from steptime.calibration import fit
 from steptime.calibration.fit import fit_profile
+from steptime.calibration.kinds import FITTED_KINDS
 from steptime.store import Store
 
 GEMMS = [
@@ -68,7 +68,7 @@ def test_bad_rows_are_listed_and_do_not_drag_the_fit(measured, tmp_path):
 
 
 def test_rows_beyond_those_fitted_are_still_checked(measured, monkeypatch):
-    monkeypatch.setattr(fit, "_MOST_OPERATOR_ROWS", len(GEMMS))
+    monkeypatch.setitem(FITTED_KINDS, "op", FITTED_KINDS["op"]._replace(most_rows=len(GEMMS)))
     rows = measured(GEMMS * 3)
     rows[-1].metrics["time_us"] *= 10
     calibration = fit_profile(rows)

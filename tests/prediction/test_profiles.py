@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 
 from steptime import Generate, Op, SteptimeError, Train, predict
-from steptime.prediction import profile_file
+from steptime.prediction import profile_check, profile_file
 from steptime.prediction.constants import DECLARED
-from steptime.prediction.profile import SHIPPED, load_profile
+from steptime.prediction.layers import BASE, shipped_layers
+from steptime.prediction.profile import load_profile
 from steptime.spec.device import load_device
 
 RELEASED = sorted((Path(__file__).parents[1] / "fixtures" / "profiles").glob("*.toml"))
@@ -30,8 +31,17 @@ def width(case):
     return high / low
 
 
-def test_the_shipped_profile_is_sound_and_covers_the_measured_devices():
-    devices = profile_file.read_fit(SHIPPED).devices
+@pytest.mark.parametrize("layer", shipped_layers(), ids=lambda path: path.stem)
+def test_a_shipped_layer_is_sound_and_laid_out_for_reading_in_parts(layer):
+    def without_comments(text):
+        return [line.partition("#")[0].strip() for line in text.splitlines()]
+
+    rewritten = profile_file.fit_text(profile_file.read_fit(layer), explain=False)
+    assert without_comments(layer.read_text(encoding="utf-8")) == without_comments(rewritten)
+
+
+def test_the_shipped_profile_covers_the_measured_devices():
+    devices = profile_file.read_fit(BASE).devices
     assert devices.keys() >= {"a100-sxm-40gb", "a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200", "l40s", "rtx-3090"}
 
 
@@ -42,7 +52,7 @@ def test_profiles_of_every_release_open_and_apply(path):
 
 
 def test_a_retired_constant_is_ignored(written, monkeypatch):
-    monkeypatch.setattr(profile_file, "RETIRED", frozenset({"old_us"}))
+    monkeypatch.setattr(profile_check, "RETIRED", frozenset({"old_us"}))
     profile = load_profile(written("version = 1\n[device.l40s]\nold_us = 3\ngemm_floor_us = 9"))
     assert profile.constants(load_device("l40s"), None)["gemm_floor_us"] == 9
 
@@ -50,7 +60,7 @@ def test_a_retired_constant_is_ignored(written, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("version = [", "not UTF-8 TOML"),
+        ("version = [", "not valid TOML"),
         ("", "needs `version = 1`"),
         ("version = 2", "upgrade steptime"),
         ("version = 1\n[devices.l40s]", "Did you mean device"),
@@ -77,7 +87,7 @@ def test_a_missing_profile_is_an_error(tmp_path):
 def test_shipped_hosts_do_not_colour_the_default():
     profile, device = load_profile(), load_device("l40s")
     default = profile.constants(device, None)
-    assert all(default[name] == constant.prior for name, constant in DECLARED.items() if constant.scope == "host")
+    assert all(default[name] == constant.default for name, constant in DECLARED.items() if constant.scope == "host")
     assert profile.constants(device, "nvidia")["pcie_octet_speed"] < default["pcie_octet_speed"]
 
 
@@ -99,8 +109,8 @@ def test_an_unmeasured_device_borrows_from_its_generation():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"host": "elsewhere"}, "host"),
-        ({"device": "h100-sxm"}, "checked only on"),
+        ({"host": "elsewhere"}, "another host"),
+        ({"device": "h100-sxm"}, "the nearest check"),
         ({"model": "llama-3.1-8b"}, "model"),
         ({"model": "deepseek-v2-lite"}, "kind of layer"),
         ({"precision": "amp-bf16"}, "precision"),
@@ -109,7 +119,7 @@ def test_an_unmeasured_device_borrows_from_its_generation():
 )
 def test_the_interval_widens_for_what_was_not_measured(change, named):
     assert width(TRAIN.replace(**change)) > 1.01 * width(TRAIN)
-    assert named in predict(TRAIN.replace(**change)).basis.split("held-out error")[-1]
+    assert named in predict(TRAIN.replace(**change)).basis.split("held-out runs")[-1]
 
 
 def test_the_interval_widens_for_another_engine():
@@ -124,6 +134,6 @@ def test_the_first_token_is_less_sure_than_the_total_that_was_measured():
 
 def test_the_basis_says_where_the_constants_came_from():
     cases = [TRAIN.replace(device=name) for name in ("a100-sxm-80gb", "h100-sxm", "h100-pcie", "mi300x")]
-    starts = ["Fitted on this device", "Kernels fitted on this device", "Fitted on a relative", "Datasheet only"]
+    starts = ["Fitted to", "Kernels were measured on this", "Kernels were measured on a related", "Datasheet only"]
     assert [predict(case).basis[: len(start)] for case, start in zip(cases, starts, strict=True)] == starts
     assert width(cases[3]) > width(cases[1])

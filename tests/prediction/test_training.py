@@ -251,7 +251,8 @@ def test_a_crowded_fsdp_step_says_why_it_is_slow():
     crowded = {"device": "h100-sxm", "gpus": 2, "checkpointing": True, "precision": "mixed-bf16"}
     assert "allocator's cache" in predict(**crowded).warnings[0]
     assert not predict(**crowded | {"gpus": 4}).warnings
-    assert predict(**crowded, sharding="zero3").step_ms < 0.7 * predict(**crowded).step_ms
+    assert predict(**crowded, host="ibm-ado").step_ms > 1.3 * predict(**crowded, sharding="zero3").step_ms
+    assert predict(**crowded).step_ms < 1.1 * predict(**crowded, sharding="zero3").step_ms
 
 
 @pytest.mark.parametrize(("device", "relative"), [("h200-sxm", "h100-sxm"), ("gb200", "b200"), ("b300", "b200")])

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from steptime.calibration.fit import fit_profile
+from steptime.calibration.kinds import FITTED_KINDS
 from steptime.calibration.rows import fitted_metrics, is_held_out, reason_to_skip
 from steptime.graph.graph import Launch
 from steptime.ops.roofline import roofline_us
 from steptime.prediction.job import Job, prepare
-from steptime.prediction.predictor import predict_jobs
+from steptime.prediction.predictor import predict_cases
 from steptime.prediction.profile import Profile, load_profile
 from steptime.spec.case import Generate
 from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.result import Cell, Result
 
 _FOLDS, _MOST_SINGLE_FOLDS = 5, 6
-_PREDICTED_AT_ONCE = 512
 
 
 class ScoredRow(NamedTuple):
@@ -29,7 +29,8 @@ class ScoredRow(NamedTuple):
     predicted: float
     low: float
     high: float
-    roofline: float
+    #: None for a loaded server, whose times do not follow from its operators alone.
+    roofline: float | None
 
     @property
     def error(self) -> float:
@@ -49,7 +50,7 @@ class Score(NamedTuple):
     #: The intervals' median half-width.
     width: float
     #: The mean error of the datasheet's roofline.
-    roofline_error: float
+    roofline_error: float | None
 
 
 @dataclass(frozen=True)
@@ -142,24 +143,14 @@ def _ordered(values: Iterable[Cell]) -> list[Cell]:
 
 
 def _score_rows(rows: list[Result], profile: Profile, skipped: Counter[str]) -> Iterator[ScoredRow]:
-    for first in range(0, len(rows), _PREDICTED_AT_ONCE):
-        kept, jobs = [], []
-        for row in rows[first : first + _PREDICTED_AT_ONCE]:
-            try:
-                jobs.append(prepare(row.case))
-            except SteptimeError as error:
-                skipped[str(error)] += 1
-            else:
-                kept.append(row)
-        for row, job, answer in zip(kept, jobs, predict_jobs(jobs, profile), strict=True):
-            # A generation is fitted on its two parts, and scored on their sum.
-            metric = "total_ms" if row.total_ms else fitted_metrics(row)[0]
-            if bounds := answer.interval(metric):
-                yield ScoredRow(
-                    row, metric, row.metrics[metric], answer.metrics[metric], *bounds, _roofline(job, metric)
-                )
-            else:
-                skipped[f"{metric} does not apply to the case"] += 1
+    for row, answer in zip(rows, predict_cases((row.case for row in rows), profile), strict=True):
+        # A generation is fitted on its two parts, and scored on their sum.
+        metric = "total_ms" if row.total_ms else fitted_metrics(row)[0]
+        if bounds := answer.interval(metric):
+            roofline = None if FITTED_KINDS[row.case.kind].simulated else _roofline(prepare(row.case), metric)
+            yield ScoredRow(row, metric, row.metrics[metric], answer.metrics[metric], *bounds, roofline)
+        else:
+            skipped[answer.message if answer.status == "error" else f"{metric} does not apply to the case"] += 1
 
 
 def _roofline(job: Job, metric: str) -> float:
@@ -182,7 +173,8 @@ def _roofline(job: Job, metric: str) -> float:
 
 
 def _score(rows: Sequence[ScoredRow]) -> Score:
-    measured, predicted, low, high, roofline = np.array([row[2:] for row in rows]).T
+    measured, predicted, low, high = np.array([(row.measured, row.predicted, row.low, row.high) for row in rows]).T
+    rooflines = [abs(row.roofline / row.measured - 1) for row in rows if row.roofline is not None]
     errors = np.abs(predicted / measured - 1)
     return Score(
         rows=len(rows),
@@ -191,5 +183,5 @@ def _score(rows: Sequence[ScoredRow]) -> Score:
         p90_error=float(np.quantile(errors, 0.9)),
         coverage=float(np.mean((low <= measured) & (measured <= high))),
         width=float(np.median(np.sqrt(high / low) - 1)),
-        roofline_error=float(np.abs(roofline / measured - 1).mean()),
+        roofline_error=float(np.mean(rooflines)) if rooflines else None,
     )

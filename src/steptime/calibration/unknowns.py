@@ -1,17 +1,18 @@
 """What a fit solves for, and how its devices and hosts share what they learn.
 
-A slot is one constant of one device, or of one host with that device. Its logarithm is its starting value plus a sum
-of factors, each with a prior around zero: one of its own, and others that it shares with its generation, with all
-devices, or with the rest of its host.
+A slot is one value that a profile can hold: a constant of a device, of a host with a device, or of an engine. Its
+logarithm is its starting value plus a sum of factors, each with a prior around zero: one of its own, and others that
+it shares with its generation, with all devices, with the rest of its host, or with every host that runs its engine.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from steptime.calibration.rows import Series
+from steptime.calibration.rows import RowSeries, SeriesKey
 from steptime.prediction.constants import DECLARED, Constants
 from steptime.prediction.cost.common import Array
 from steptime.prediction.cost.table import SLOWDOWN
@@ -22,37 +23,65 @@ from steptime.spec.device import Device
 _SLOW_MACHINE_SPREAD = 0.12
 # Of its spread, how far a constant that was already fitted on this device is expected to move.
 _REFIT_SHARE = 0.4
+# Of an engine constant's spread, the parts that all hosts share and that each host adds.
+_ENGINE_SHARE, _HOST_SHARE = 0.9, 0.4
 _LEAST_EFFECT = 2e-3
 
 
-class Slot(NamedTuple):
-    device: str
-    #: None for a constant of the device.
+class Freedom(NamedTuple):
+    """Which constants a fit may move. Names may hold wildcards, as in `gemm_*`."""
+
+    device: Collection[str] = ("*",)
+    #: Engine constants whose shared value is fitted. Of the others, a host can only get a value of its own.
+    engine: Collection[str] = ()
+    pinned: Collection[str] = ()
+    #: Hosts that get no values of their own, so that their rows set the shared ones.
+    typical_hosts: Collection[str] = ()
+    #: Hosts that an earlier fit describes. They get values of their own only for the constants in `engine`.
+    settled_hosts: Collection[str] = ()
+
+
+class ConstantSlot(NamedTuple):
+    #: None for the shared value of an engine constant.
+    device: str | None
+    #: None for that too, and for a constant of the device.
     host: str | None
     name: str
 
 
+class Factor(NamedTuple):
+    """Slots that name the same factor move together."""
+
+    spread: float
+    identity: tuple[object, ...]
+
+
 class Unknowns:
-    def __init__(self, series: Sequence[Series], start: Profile, pinned: Collection[str]) -> None:
-        self._starts = [start.constants(item.key.device, item.key.host) for item in series]
-        self.names = [_felt(item, values, pinned) for item, values in zip(series, self._starts, strict=True)]
-        numbers: dict[Slot, int] = {}
-        values, devices = [], {}
-        #: For each series, the slot of each of its names.
-        self.columns = []
-        for item, names, constants in zip(series, self.names, self._starts, strict=True):
-            device = devices[item.key.device.name] = item.key.device
-            slots = [
-                Slot(device.name, item.key.host if DECLARED[name].scope == "host" else None, name) for name in names
-            ]
-            values += [constants[slot.name] for slot in slots if slot not in numbers]
-            self.columns.append(np.array([numbers.setdefault(slot, len(numbers)) for slot in slots], dtype=np.intp))
-        self.slots = list(numbers)
-        self.start = np.log(values)
+    def __init__(self, series: Sequence[RowSeries], start: Profile, freedom: Freedom) -> None:
+        self._starts = [_starting_constants(start, item.key, freedom) for item in series]
+        starts: dict[ConstantSlot, float] = {}
+        series_slots = []
+        for item, constants in zip(series, self._starts, strict=True):
+            slots = _influential_slots(item, constants, freedom)
+            series_slots.append(slots)
+            for slot in slots:
+                if slot.device:
+                    starts.setdefault(slot, constants[slot.name])
+                if _is_shared(slot.name, freedom):
+                    starts[ConstantSlot(None, None, slot.name)] = start.engine_values.get(
+                        slot.name, DECLARED[slot.name].prior
+                    )
+        self.slots = list(starts)
+        numbers = {slot: number for number, slot in enumerate(self.slots)}
+        #: For each series, the constants that it depends on, and the numbers of their slots.
+        self.names = [[slot.name for slot in slots] for slots in series_slots]
+        self.columns = [np.array([numbers[slot] for slot in slots], dtype=np.intp) for slots in series_slots]
+        self.start = np.log(list(starts.values()))
         self.spreads = np.array([DECLARED[slot.name].spread for slot in self.slots])
         self.ceilings = np.log([DECLARED[slot.name].maximum for slot in self.slots])
+        devices = {item.key.device.name: item.key.device for item in series}
         #: [slot, factor]: the change in a slot's logarithm when a factor moves by one standard deviation.
-        self.loadings = _loadings(self.slots, devices, start)
+        self.loadings = _loadings([list(_factors(slot, devices, start, freedom)) for slot in self.slots])
 
     def logs(self, factors: Array) -> Array:
         logs: Array = self.start + self.loadings @ factors
@@ -65,10 +94,10 @@ class Unknowns:
 
     def freeze(self, frozen: Array) -> None:
         """Hold the slots that `frozen` marks at their starting values."""
-        self.loadings = sparse.diags_array(1.0 - frozen) @ self.loadings
+        self.loadings = sparse.diags_array(np.where(frozen, 0.0, 1.0)) @ self.loadings
 
 
-class _Watched(dict[str, float]):
+class _WatchedConstants(dict[str, float]):
     """Notes which constants are read."""
 
     def __init__(self, constants: Constants) -> None:
@@ -80,9 +109,16 @@ class _Watched(dict[str, float]):
         return super().__getitem__(name)
 
 
-def _felt(series: Series, constants: Constants, pinned: Collection[str]) -> list[str]:
-    """The constants that change some row's time when moved far, in either direction."""
-    watched = _Watched(constants)
+def _starting_constants(start: Profile, key: SeriesKey, freedom: Freedom) -> Constants:
+    """A quirk is 0 in a host that has not shown it, and a fit in logarithms cannot start from there."""
+    constants = start.constants(key.device, key.host)
+    unshown = (name for name, value in constants.items() if not value and _free_slot(name, key, freedom))
+    return {**constants, **{name: DECLARED[name].prior for name in unshown}}
+
+
+def _influential_slots(series: RowSeries, constants: Constants, freedom: Freedom) -> list[ConstantSlot]:
+    """The free slots that change some row's time when moved far, in either direction."""
+    watched = _WatchedConstants(constants)
     usual = series.residuals(watched)
 
     def matters(name: str) -> bool:
@@ -90,43 +126,65 @@ def _felt(series: Series, constants: Constants, pinned: Collection[str]) -> list
         trials = (series.residuals({**constants, name: constants[name] * factor}) for factor in (reach, 1 / reach))
         return any(np.abs(trial - usual).max() > _LEAST_EFFECT for trial in trials)
 
-    return [name for name in sorted(watched.read) if name not in pinned and matters(name)]
+    slots = (_free_slot(name, series.key, freedom) for name in sorted(watched.read))
+    return [slot for slot in slots if slot and matters(slot.name)]
 
 
-def _loadings(slots: list[Slot], devices: dict[str, Device], start: Profile) -> sparse.csr_array:
-    members: dict[tuple[object, ...], list[int]] = {}
-    for number, slot in enumerate(slots):
-        for factor in _factors(slot, devices[slot.device], start):
+def _free_slot(name: str, key: SeriesKey, freedom: Freedom) -> ConstantSlot | None:
+    if _matches(name, freedom.pinned):
+        return None
+    if DECLARED[name].scope == "device":
+        return ConstantSlot(key.device.name, None, name) if _matches(name, freedom.device) else None
+    if key.host in freedom.typical_hosts:
+        return ConstantSlot(None, None, name) if _is_shared(name, freedom) else None
+    if key.host in freedom.settled_hosts and not _is_shared(name, freedom):
+        return None
+    return ConstantSlot(key.device.name, key.host, name)
+
+
+def _is_shared(name: str, freedom: Freedom) -> bool:
+    return DECLARED[name].scope == "engine" and _matches(name, freedom.engine)
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _loadings(factors_of_slots: list[list[Factor]]) -> sparse.csr_array:
+    members: dict[Factor, list[int]] = {}
+    for number, factors in enumerate(factors_of_slots):
+        for factor in factors:
             members.setdefault(factor, []).append(number)
     # Factors that move the same slots cannot be told apart, so they become one.
     variances: dict[tuple[int, ...], float] = {}
-    for (spread, *_), numbers in members.items():
-        assert isinstance(spread, float)
-        variances[tuple(numbers)] = variances.get(tuple(numbers), 0) + spread**2
-    entries = [
-        (variance**0.5, number, factor)
-        for factor, (numbers, variance) in enumerate(variances.items())
-        for number in numbers
-    ]
-    weights, rows, columns = zip(*entries, strict=True)
-    return sparse.csr_array((weights, (rows, columns)), shape=(len(slots), len(variances)))
+    for factor, numbers in members.items():
+        variances[tuple(numbers)] = variances.get(tuple(numbers), 0) + factor.spread**2
+    weights = [variance**0.5 for numbers, variance in variances.items() for _ in numbers]
+    rows = [number for numbers in variances for number in numbers]
+    columns = [column for column, numbers in enumerate(variances) for _ in numbers]
+    return sparse.csr_array((weights, (rows, columns)), shape=(len(factors_of_slots), len(variances)))
 
 
-def _factors(slot: Slot, device: Device, start: Profile) -> Iterator[tuple[object, ...]]:
-    """Each factor's standard deviation, followed by what tells it from the others."""
+def _factors(slot: ConstantSlot, devices: dict[str, Device], start: Profile, freedom: Freedom) -> Iterator[Factor]:
     constant = DECLARED[slot.name]
-    spread = float(constant.spread)
+    spread = constant.spread
+    if _is_shared(slot.name, freedom):
+        yield Factor(_ENGINE_SHARE * spread, ("engine", slot.name))
+        spread *= _HOST_SHARE
+    if slot.device is None:
+        return
+    device = devices[slot.device]
     if slot.host is not None:
-        yield 0.85 * spread, slot.name, slot.host, device.type
-        yield 0.5 * spread, slot
+        yield Factor(0.85 * spread, ("host", slot.name, slot.host, device.type))
+        yield Factor(0.5 * spread, slot)
         if slot.name == SLOWDOWN or constant.is_host_time:
-            yield _SLOW_MACHINE_SPREAD, slot.host, device.type
-            yield _SLOW_MACHINE_SPREAD / 3, slot.host, device.name
-    elif device.name in start.fit.devices and slot.name in start.fit.devices[device.name].constants:
-        yield _REFIT_SHARE * spread, slot
+            yield Factor(_SLOW_MACHINE_SPREAD, ("slow host", slot.host, device.type))
+            yield Factor(_SLOW_MACHINE_SPREAD / 3, ("slow machine", slot.host, device.name))
+    elif device.name in start.devices and slot.name in start.devices[device.name].constants:
+        yield Factor(_REFIT_SHARE * spread, slot)
     elif device.type != "gpu":
-        yield spread, slot
+        yield Factor(spread, slot)
     else:
-        yield 0.6 * spread, slot.name
-        yield 0.6 * spread, slot.name, device.generation
-        yield 0.5 * spread, slot
+        yield Factor(0.6 * spread, ("all GPUs", slot.name))
+        yield Factor(0.6 * spread, ("generation", slot.name, device.generation))
+        yield Factor(0.5 * spread, slot)

@@ -11,7 +11,13 @@ CONSTANTS = (
     Constant("gather_unit_us", "us", 600, 0.6, "host", "To gather and free one FSDP unit, in one pass."),
     Constant("gather_tensor_us", "us", 40, 0.8, "host", "What each of a unit's parameters adds to that."),
     Constant(
-        "cache_flush_us", "us/GiB", 6000, 1.0, "host", "To free and regain the allocator's cache when FSDP is short."
+        "cache_flush_us",
+        "us/GiB",
+        6000,
+        1.0,
+        "host",
+        "To free and regain the allocator's cache when FSDP is short.",
+        quirk=True,
     ),
     Constant(
         "slowest_gpu_ratio", "ratio", 1.02, 0.02, "host", "Kernel time on the slowest of several GPUs against one."

@@ -19,7 +19,6 @@ from steptime.spec.result import Result
 
 # Enough to share numpy's overhead, and few enough that the graphs stay in the CPU's cache and memory stays flat.
 _CHUNK_CASES = 512
-_RATES = {"tokens_per_s", "gbps", "gflops"}
 
 
 def predict_cases(cases: Iterable[Case], profile: Profile) -> list[Result]:
@@ -73,10 +72,8 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty) -> Re
     )
     metrics = {}
     for metric, value in (timings | _derived(job, seconds)).items():
-        low, high = (1 / uncertainty.high, 1 / uncertainty.low) if metric in _RATES else uncertainty[:2]
-        if metric == "ttft_ms":
-            low, high = uncertainty.first_token
-        metrics.update({metric: value, f"{metric}_low": value * low, f"{metric}_high": value * high})
+        low, high = uncertainty.bounds(metric, value)
+        metrics.update({metric: value, f"{metric}_low": low, f"{metric}_high": high})
     if job.architecture:
         metrics["params"] = job.architecture.params
         metrics["mfu"] = graph.model_flops / (

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from steptime.calibration.evaluate import Evaluation, ScoredRow
 from steptime.calibration.fit import Calibration
+from steptime.calibration.scoreboard import ScoreboardLine
 from steptime.reporting.results import describe
 from steptime.reporting.tables import Format, Row, console, markdown_table, terminal_table, write_rows
 from steptime.reporting.text import markdown_text, printable
@@ -27,6 +28,8 @@ Section = tuple[str, Sequence[str]]
 def write_calibration(calibration: Calibration, format: Format) -> None:
     """The table goes to stdout. So does the rest for a person, and for a script it goes to stderr."""
     rows = [error._asdict() for error in calibration.errors]
+    if any(calibration.engines):
+        rows = [row | {"engine": engine or None} for row, engine in zip(rows, calibration.engines, strict=True)]
     sections: list[Section] = []
     if bad := calibration.bad_rows:
         lines = [_miss(row.result, row.metric, row.predicted) for row in bad]
@@ -59,6 +62,23 @@ def write_scored_rows(rows: Sequence[ScoredRow], format: Format) -> None:
         write_rows(flat, format)
     else:
         write_rows([{"row": _miss(row.result, row.metric, row.predicted)} for row in rows], format)
+
+
+def scoreboard_table(lines: Sequence[ScoreboardLine]) -> str:
+    """As Markdown."""
+
+    def share(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    rows = [
+        f"| source | kind | metric | answered | mean | median | bias | covered | interval |\n{'|---' * 3}{'|--:' * 6}|"
+    ]
+    for line in lines:
+        errors = (share(line.mean_error, "{:.1%}"), share(line.median_error, "{:.1%}"), share(line.bias, "{:+.0%}"))
+        intervals = (share(line.coverage, "{:.0%}"), share(line.width, "±{:.0%}"))
+        cells = (line.source, line.kind, f"`{line.metric}`", f"{line.answered:,} of {line.rows:,}", *errors, *intervals)
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows) + "\n"
 
 
 def _write(title: str, rows: Sequence[Row], shares: Mapping[str, str], sections: list[Section], format: Format) -> None:

@@ -19,6 +19,13 @@ class Constant(NamedTuple):
     meaning: str
     #: A physical ceiling, such as 1 for a share of the datasheet rate.
     maximum: float = float("inf")
+    #: An oddity of a few hosts. It is 0 unless a host's own rows show it, and `prior` is only where their fit starts.
+    quirk: bool = False
+
+    @property
+    def default(self) -> float:
+        """The value where nothing was fitted."""
+        return 0 if self.quirk else self.prior
 
     @property
     def is_rate(self) -> bool:
