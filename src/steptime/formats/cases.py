@@ -1,14 +1,17 @@
 """Reads the cases of a steptime table. Metric cells are never looked at."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from steptime.formats import columns
+from steptime.formats.lists import ListCheck
+from steptime.formats.setting_columns import apply_settings, is_setting
 from steptime.formats.table import Row, Table
-from steptime.formats.table_file import read_table
+from steptime.formats.table_file import read_tables
 from steptime.spec.case import CASE_TYPES, FIELD_NAMES, Case
 from steptime.spec.errors import SteptimeError, either, suggest
 from steptime.spec.fields import parse_case
@@ -40,15 +43,19 @@ def read_cases(path: PathLike, on_note: Callable[[str], object] | None = None) -
 
     `on_note` is told of columns that are neither fields nor metrics; the user should hear of them.
     """
-    table = read_table(Path(path), columns.header_score, "A table of cases has columns such as kind, model and device")
-    tags = columns.check_spelling(table)
-    if on_note and (note := columns.tags_note(tags)):
+    tables = read_tables(
+        Path(path), columns.header_score, "A table of cases has columns such as kind, model and device"
+    )
+    tags = dict.fromkeys(tag for table in tables for tag in columns.check_spelling(table))
+    if on_note and (note := columns.tags_note(list(tags))):
         on_note(f"{path}: {note}")
-    return _case_rows(table, [column for column in table.columns if column in FIELD_NAMES or column in tags])
+    return chain.from_iterable(_case_rows(table, tags) for table in tables)
 
 
-def _case_rows(table: Table, shown: list[str]) -> Iterator[CaseRow]:
-    reader = CaseReader(table, {})
+def _case_rows(table: Table, tags: Collection[str]) -> Iterator[CaseRow]:
+    shown = [column for column in table.columns if column in FIELD_NAMES or column in tags]
+    reader = CaseReader(table, {}, set())
+    lists = ListCheck(table, [column for column in table.columns if _TYPES.get(column, set()) & {int, float}])
     for row in table:
         cells: dict[str, Cell] = {
             column: cell for column in shown if isinstance(cell := row.cells.get(column), str | int | float)
@@ -56,6 +63,7 @@ def _case_rows(table: Table, shown: list[str]) -> Iterator[CaseRow]:
         try:
             if row.fault:
                 raise SteptimeError(row.fault)
+            lists.check(row)
             case = reader.read(row)[0]
         except SteptimeError as error:
             yield CaseRow(row.line, cells, None, str(error))
@@ -64,33 +72,42 @@ def _case_rows(table: Table, shown: list[str]) -> Iterator[CaseRow]:
 
 
 class CaseReader:
-    """Turns the rows of one table into cases. `defaults` fill the fields that a row leaves empty."""
+    """Turns the rows of one table into cases. `defaults` fill the fields that a row leaves empty.
 
-    def __init__(self, table: Table, defaults: Mapping[str, Any]) -> None:
-        self._columns = [column for column in table.columns if column in FIELD_NAMES]
+    The names of the defaults that some case took are added to `defaults_used`.
+    """
+
+    def __init__(self, table: Table, defaults: Mapping[str, Any], defaults_used: set[str]) -> None:
+        self._settings = [column for column in table.columns if is_setting(column)]
+        self._columns = [column for column in table.columns if column in FIELD_NAMES or column in self._settings]
         self._folder = table.path.parent if table.path.is_file() else Path()
         self._defaults = defaults
-        self.defaults_used: set[str] = set()
+        self._defaults_used = defaults_used
         # A table repeats few values in each column, and often whole cases.
         self._values: dict[str, dict[str, Any]] = {column: {} for column in self._columns}
         self._cases: dict[tuple[Any, ...], tuple[Case, list[str]]] = {}
 
-    def read(self, row: Row) -> tuple[Case, list[str]]:
-        """The row's case, and those of its columns that are named like fields but are tags for this kind of case."""
+    def read(self, row: Row, as_stored: bool = False) -> tuple[Case, list[str]]:
+        """The row's case, and those of its columns that are named like fields but are tags for this kind of case.
+
+        With `as_stored`, the row is a result that steptime wrote, so a tag such as `tp` stays the tag that it was.
+        """
         cells = row.cells
         texts = {
             name: cell if type(cell) is str else row.text(name) or ""
             for name in self._columns
             if (cell := cells.get(name)) is not None
         }
-        key = ("source" in cells, *texts, *texts.values())
+        key = (as_stored, "source" in cells, *texts, *texts.values())
         if (known := self._cases.get(key)) is None:
             if len(self._cases) > _CACHED_CASES:
                 self._cases.clear()
-            known = self._cases[key] = self._build(row, texts)
+            known = self._cases[key] = self._build(row, texts, as_stored)
         return known
 
-    def _build(self, row: Row, texts: dict[str, str]) -> tuple[Case, list[str]]:
+    def _build(self, row: Row, texts: dict[str, str], as_stored: bool) -> tuple[Case, list[str]]:
+        settings = [name for name in self._settings if name in texts]
+        texts = {name: text for name, text in texts.items() if name in FIELD_NAMES} if settings else texts
         kind = self._value(row, "kind", texts["kind"]) if "kind" in texts else self._defaults.get("kind")
         kind = kind or _evident_kind(texts.keys() | self._defaults.keys())
         if kind is None:
@@ -100,16 +117,22 @@ class CaseReader:
         own = _FIELDS_OF.get(str(kind), FIELD_NAMES)
         # steptime's own output, which names its source, holds whatever tags its results had.
         tags = [name for name in texts if name not in own] if "source" in row.cells or kind in _NAMED_KINDS else []
+        # An operator's shape, or a name, says all about its case.
+        settings = [name for name in settings if name not in own] if "model" in own and not as_stored else []
         fields = {
             name: value
             for name, text in texts.items()
-            if name not in tags and (value := self._values[name].get(text) or self._value(row, name, text)) is not None
+            if name not in tags
+            and name not in settings
+            and (value := self._values[name].get(text) or self._value(row, name, text)) is not None
         }
         if self._defaults:
             taken = {name: value for name, value in self._defaults.items() if name in own and name not in fields}
-            self.defaults_used.update(taken)
+            self._defaults_used.update(taken)
             fields |= taken
         fields["kind"] = kind
+        if settings:
+            apply_settings(row, settings, fields, own)
         return (CASE_TYPES[kind](**fields) if kind in CASE_TYPES else parse_case(fields)), tags
 
     def _value(self, row: Row, name: str, text: str) -> Any:

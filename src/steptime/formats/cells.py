@@ -1,9 +1,7 @@
-"""Reads one cell as people type it: text, number, quantity, switch or date. Faults raise ValueError with the cause."""
+"""Reads one cell as people type it: text, number, quantity or switch. Faults raise ValueError with the cause."""
 
 import re
 import unicodedata
-from contextlib import suppress
-from datetime import datetime
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -62,9 +60,6 @@ _STYLES = {
     )
     for mark, other in _MARKS.items()
 }
-_DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})/(\d{1,2})/\d{4}\b")
-_DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d/%m/%Y", "%m/%d/%Y")
-_TIMES = ("", " %H:%M:%S", " %H:%M:%S.%f", " %H:%M", "T%H:%M:%S", " %I:%M:%S %p", " %I:%M %p")
 
 
 class Quantity(NamedTuple):
@@ -138,20 +133,3 @@ def convert(value: float, unit: str, wanted: str) -> float:
             # Rounding drops the noise of the multiplication, so that 0.1465 ms is 146.5 us.
             return float(f"{value * family[unit] / family[wanted]:.15g}")
     raise ValueError(f"has the unit {unit!r}, which does not convert to {wanted}" if wanted else "is not a number")
-
-
-@lru_cache(maxsize=1024)
-def parse_timestamp(text: str) -> str:
-    """ISO 8601. No time zone is added to a time that has none."""
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(text)
-        return text if text[10:11] in ("T", "") and text[4] == "-" else moment.isoformat()
-    if match := _DAY_OR_MONTH_FIRST.match(text):
-        first, second = map(int, match.groups())
-        if first != second and max(first, second) <= 12:
-            raise AmbiguousError("could have the day or the month first; write dates as 2025-01-31")
-    for date in _DATES:
-        for time in _TIMES:
-            with suppress(ValueError):
-                return datetime.strptime(text, date + time).isoformat()
-    raise ValueError("is not a date; write it as 2025-01-31 14:30:00")

@@ -3,25 +3,26 @@
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+from steptime.formats.setting_columns import is_setting, parallel_axis
 from steptime.formats.table import Table
 from steptime.spec.case import FIELD_NAMES
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS, SUMMARY_SUFFIXES, base_metric
+from steptime.spec.result import PROVENANCE
 
-#: The columns of `Result.row()` that are neither fields nor metrics, and the one that `export` adds.
-PROVENANCE = frozenset(
-    ("status", "fits", "message", "warnings", "basis", "source", "run", "commit", "timestamp", "details")
-)
 VERSION_SUFFIX = "_version"
 #: Tags that steptime itself writes or gives a meaning to, so there is no need to point them out.
 USUAL_TAGS = frozenset(("held_out", "device_ms", "kernels"))
 
 # Words in their own right that happen to lie one letter from a column.
 _INNOCENT = frozenset(("note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test"))
+# Names of columns that are also values in rows, as in `op,attention,l4,compile`.
+_ALSO_VALUES = frozenset(("op", "attention", "compile", "optimizer"))
+_MAX_TAGS_NAMED = 20
 _OTHER_NAMES = {
     "batch": ("batch_size", "bs", "micro_batch", "micro_batch_size", "per_device_train_batch_size"),
     "seq": ("seq_len", "seqlen", "seq_length", "sequence", "sequence_length", "context_length", "max_seq_length"),
-    "gpus": ("num_gpus", "n_gpus", "number_gpus", "gpu_count", "world_size", "tp", "tensor_parallel_size"),
+    "gpus": ("num_gpus", "n_gpus", "number_gpus", "gpu_count", "world_size"),
     "nodes": ("num_nodes", "n_nodes"),
     "device": ("gpu", "gpu_name", "gpu_model", "gpu_type", "device_name"),
     "model": ("model_name", "model_id"),
@@ -44,10 +45,18 @@ _SPELLINGS = sorted(
     {*FIELD_NAMES, *METRICS, "fits", "status", "source", "commit", "timestamp", "held_out"}
     | {metric + suffix for metric in METRICS for suffix in SUMMARY_SUFFIXES}
 )
+_WITHOUT_UNDERSCORES = [name.replace("_", "") for name in _SPELLINGS]
+# The shortest name that is still told from others with this many letters added, dropped, changed or swapped.
+_MIN_LENGTH_BY_SLIPS = {0: 2, 1: 3, 2: 9}
 
 
 def is_known(column: str) -> bool:
     return column in FIELD_NAMES or column in PROVENANCE or base_metric(column) is not None
+
+
+def is_version(column: str) -> bool:
+    """Whether it holds the version of a library, which is provenance and no field of the case."""
+    return column.endswith(VERSION_SUFFIX) and column not in FIELD_NAMES
 
 
 def is_tag(column: str) -> bool:
@@ -56,17 +65,22 @@ def is_tag(column: str) -> bool:
 
 def header_score(columns: Sequence[str]) -> int:
     """Counts our own columns. One alone could be chance, unless it has a near miss or `name` has any neighbour."""
-    known = sum(map(is_known, columns))
-    if known == 1 and len(columns) < 100:
-        return int("name" in columns or any(_typo_of(column) or _other_name_of(column) for column in columns))
-    return known if known > 1 else 0
+    known = [column for column in columns if is_known(column)]
+    if _ALSO_VALUES.issuperset(known):
+        return 0
+    if len(known) > 1:
+        return len(known)
+    if len(columns) < 100 and any(_other_name_of(column) or _typo_of(column) for column in columns):
+        return 2
+    return 1 if known == ["name"] else 0
 
 
 def check_spelling(table: Table) -> list[str]:
     """The table's tag columns. Raises if one of them is nearly a field or a metric."""
     tags = [column for column in table.columns if is_tag(column)]
+    present = set(table.columns)
     for column in tags:
-        if meant := near_miss(column, table.columns):
+        if meant := near_miss(column, present):
             unit = f", in {METRICS[meant].unit}" if meant in METRICS and not _typo_of(column) else ""
             raise SteptimeError(
                 f"{table.path}: unknown column {column!r}. Did you mean {meant}{unit}?"
@@ -77,7 +91,7 @@ def check_spelling(table: Table) -> list[str]:
 
 def near_miss(column: str, present: Collection[str]) -> str | None:
     """The column that `column` was probably meant to be, in a table that has the columns `present`."""
-    if column in USUAL_TAGS or column in _INNOCENT:
+    if column in USUAL_TAGS or column in _INNOCENT or is_setting(column):
         return None
     typo, other = _typo_of(column), _other_name_of(column)
     # steptime's own output names its source, and holds whatever tags its results had.
@@ -89,8 +103,11 @@ def near_miss(column: str, present: Collection[str]) -> str | None:
 
 
 def tags_note(tags: Sequence[str]) -> str | None:
-    unusual = [tag for tag in tags if tag not in USUAL_TAGS]
-    return f"kept as tags, since they are not fields or metrics: {', '.join(unusual)}" if unusual else None
+    unusual = [tag for tag in tags if tag not in USUAL_TAGS and not parallel_axis(tag)]
+    named = ", ".join(unusual[:_MAX_TAGS_NAMED])
+    if len(unusual) > _MAX_TAGS_NAMED:
+        named += f" and {len(unusual) - _MAX_TAGS_NAMED:,} more"
+    return f"kept as tags, since they are not fields or metrics: {named}" if unusual else None
 
 
 def _other_name_of(column: str) -> str | None:
@@ -102,21 +119,10 @@ def _other_name_of(column: str) -> str | None:
 def _typo_of(column: str) -> str | None:
     if len(column) < 3 or is_known(column) or _other_name_of(column):
         return None
+    from rapidfuzz import process
+    from rapidfuzz.distance import OSA
+
     word = column.replace("_", "")
-    for slips in (0, 1, 2):
-        for name in _SPELLINGS:
-            if len(name) >= (2, 3, 9)[slips] and _within(word, name.replace("_", ""), slips):
-                return name
-    return None
-
-
-def _within(a: str, b: str, slips: int) -> bool:
-    """Whether at most `slips` letters added, dropped, changed or swapped make `a` into `b`."""
-    if abs(len(a) - len(b)) > slips:
-        return False
-    while a and a[:1] == b[:1]:
-        a, b = a[1:], b[1:]
-    if a == b or not slips:
-        return a == b
-    edits = ((a[1:], b), (a, b[1:]), (a[1:], b[1:]), (a[1::-1] + a[2:], b))
-    return any(_within(left, right, slips - 1) for left, right in edits)
+    nearest = process.extract(word, _WITHOUT_UNDERSCORES, scorer=OSA.distance, score_cutoff=2, limit=None)
+    names = (_SPELLINGS[index] for _, slips, index in nearest if len(_SPELLINGS[index]) >= _MIN_LENGTH_BY_SLIPS[slips])
+    return next(names, None)

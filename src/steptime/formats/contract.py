@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, cast, get_args
 
@@ -15,7 +15,7 @@ from steptime.formats.importing import Importing, present
 from steptime.formats.table import Row, Table, typed
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.metrics import INTERVAL_SUFFIXES, METRICS, TIMINGS, base_metric
-from steptime.spec.result import Cell, Result, Source, Status
+from steptime.spec.result import PROVENANCE, Cell, Result, Source, Status
 
 NAME = "steptime table"
 
@@ -28,6 +28,7 @@ _STATUS_WORDS: dict[str, Status] = {
 }
 _TOTALS = ("total", "totals", "sum", "grand total")
 _SOURCES = get_args(Source)
+_BYTE_METRICS = frozenset(name for name, metric in METRICS.items() if metric.unit == "bytes")
 _TEXTS = ("message", "basis", "run", "commit")
 
 
@@ -45,6 +46,11 @@ class Details(BaseModel):
     text: dict[str, str] = {}
 
 
+def recognises(columns: Collection[str]) -> bool:
+    """Whether steptime wrote the table, whose tags may then look like another tool's columns."""
+    return all(name in columns for name in ("kind", "source", "status"))
+
+
 def read(table: Table, importing: Importing) -> Iterator[Result]:
     tags = columns.check_spelling(table)
     if not any(base_metric(column) or column in ("fits", "status") for column in table.columns):
@@ -56,32 +62,34 @@ def read(table: Table, importing: Importing) -> Iterator[Result]:
 
 class _ResultReader:
     def __init__(self, table: Table, importing: Importing, tags: list[str]) -> None:
-        self._cases = CaseReader(table, importing.defaults)
-        importing.used = self._cases.defaults_used
+        self._cases = CaseReader(table, importing.defaults, importing.used)
         self._note = importing.note
         self._tags = tags
         self._sums: dict[str, float] = defaultdict(float)
         self._units = {column: METRICS[metric].unit for column in table.columns if (metric := base_metric(column))}
-        self._libraries = [column for column in table.columns if column.endswith(columns.VERSION_SUFFIX)]
+        self._libraries = [column for column in table.columns if columns.is_version(column)]
         self._signs_of_prediction = {"basis", *(name for name in self._units if name.endswith(INTERVAL_SUFFIXES))}
 
     def read(self, row: Row) -> Result:
         details = _read_details(row)
         if details:
             row.cells.update(details.text)
-        case, field_tags = self._cases.read(row)
+        is_own_output = "source" in row.cells and row.keyword("source") in _SOURCES
+        case, field_tags = self._cases.read(row, is_own_output)
         if field_tags and "source" not in row.cells:
             self._note(f"kept as tags, since a {case.kind} case is known by its name alone: {', '.join(field_tags)}")
         metrics, ran_out = self._metrics(row)
+        if not is_own_output:
+            _check_bytes(row, metrics)
         result = Result(case, "imported", metrics=metrics)
         result.tags = present({name: _tag(row, name) for name in (*field_tags, *self._tags)})
         result.versions = present(
             {name.removesuffix(columns.VERSION_SUFFIX): row.text(name) for name in self._libraries}
         )
-        if ran_out or not columns.PROVENANCE.isdisjoint(row.cells):
+        if ran_out or not PROVENANCE.isdisjoint(row.cells):
             _read_provenance(row, result, ran_out)
         # Even with its source column cut away, a prediction must not pass for a measurement.
-        if row.keyword("source") not in _SOURCES and not self._signs_of_prediction.isdisjoint(row.cells):
+        if not is_own_output and not self._signs_of_prediction.isdisjoint(row.cells):
             result.source = "predicted"
         if case.kind == "custom" and "source" in row.cells:
             _claim_own_metrics(row, result)
@@ -117,6 +125,14 @@ class _ResultReader:
         # pandas fills the metrics of other kinds with NaN. A row with nothing else is left to be refused.
         numbers = {name: value for name, value in metrics.items() if not math.isnan(value)}
         return numbers if numbers or ran_out or "status" in row.cells or "fits" in row.cells else metrics, ran_out
+
+
+def _check_bytes(row: Row, metrics: dict[str, float]) -> None:
+    """A large figure with a fraction may be a mean of bytes. A small one is in GB or MB."""
+    for name in _BYTE_METRICS.intersection(metrics):
+        has_unit = str(row.cells[name])[-1].isalpha()
+        if 0 < metrics[name] < 2**20 and not metrics[name].is_integer() and not has_unit:
+            raise SteptimeError(f"{name} is {metrics[name]:g}, which is not bytes; add its unit, such as GB or GiB")
 
 
 def _read_provenance(row: Row, result: Result, ran_out: bool) -> None:
@@ -171,7 +187,7 @@ def export_row(result: Result) -> dict[str, Cell]:
     """`result.row()`, with a `details` cell if any of the result would otherwise not read back the same."""
     tag_columns = {name: value for name, value in result.tags.items() if _is_tag_column(name, value)}
     metrics = {name: value for name, value in result.metrics.items() if base_metric(name)}
-    versions = {name: text for name, text in result.versions.items() if name and cells.column_name(name) == name}
+    versions = {name: text for name, text in result.versions.items() if _is_version_column(name)}
     row = replace(result, metrics=metrics, versions=versions, tags=tag_columns).row()
     texts = {name: row.get(name) for name in (*_TEXTS, "name", "host", "warnings")}
     details: dict[str, Any] = {
@@ -189,6 +205,11 @@ def export_row(result: Result) -> dict[str, Cell]:
     if details := {name: value for name, value in details.items() if value}:
         row["details"] = json.dumps(details, separators=(",", ":"))
     return row
+
+
+def _is_version_column(library: str) -> bool:
+    is_plain = library != "" and cells.column_name(library) == library
+    return is_plain and columns.is_version(library + columns.VERSION_SUFFIX)
 
 
 def _is_tag_column(name: str, value: Cell) -> bool:

@@ -1,147 +1,133 @@
 """Tables as text: CSV in its dialects, Markdown, and either pasted from a page among other lines."""
 
 import csv
-import html
-import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+from steptime.formats import headers
 from steptime.formats.cells import EMPTY, clean, column_name, unguard
-from steptime.formats.source import MAX_CELL_CHARACTERS, check_size
+from steptime.formats.headers import COMMENT, NUMBER_CELL, RULE, Header, HeaderScore
+from steptime.formats.source import MAX_BYTES, MAX_CELL_CHARACTERS, check_size
 from steptime.formats.table import RawRow, Table
 from steptime.spec.errors import SteptimeError
 
-#: How strongly normalised column names look like a header that the caller can use; 0 for not at all.
-HeaderScore = Callable[[Sequence[str]], int]
-
-MAX_LINES_ABOVE_HEADER = 10_000
-# A title may mention a column or two, so the lines just below a likely header get their chance.
-_RIVAL_LINES = 10
-_MAX_HEADER_CHARACTERS = 2**20
-
-# Hugging Face's data set viewer follows each name with its type and range, and breaks the line in some of them.
-_VIEWER_BREAK = re.compile(r"\b(stringclasses|bool) \d+\s*$")
-_VIEWER_TYPE = re.compile(r" (string(classes|lengths|date)|bool|u?int\d+|float\d+|listlengths|timestamp\[).*")
-_BAR = re.compile(r"(?<!\\)\|")
-_RULE = re.compile(r"[-:|+= ]*")
-_ESCAPE = re.compile(r"\\([!-/:-@\[-`{-~])")
-_EMPHASIS = re.compile(r"(\*\*|`)(.+)\1")
+# str.splitlines would also break at a form feed or U+2028 inside a cell.
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 
 
-class _Header(NamedTuple):
-    score: int
-    #: The header's last line.
-    line: int
-    delimiter: str
-    #: Whether each line of a CSV is wrapped in bars, as when a page shows it as a table of one column.
-    wrapped: bool
-    columns: list[str]
+def read_delimited(text: str, path: Path, score: HeaderScore) -> list[Table]:
+    """A table for the first header that `score` accepts, and one for each different header below it."""
+    check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    document, tables = _Document(text, path), []
+    header = headers.first_header(document.lines, score)
+    while header:
+        following = document.header_below(header, score)
+        tables.append(document.table(header, following.line - 1 if following else len(document.lines)))
+        header = following
+    return tables
 
 
-def read_delimited(data: bytes, path: Path, score: HeaderScore) -> Table | None:
-    """The table under the line that `score` likes best, or None when it likes none. `data` is UTF-8."""
-    check_size(path, rows=max(data.count(b"\n"), data.count(b"\r")) - 1)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    header = _find_header(_lines(data), score)
-    if header is None:
+class _Document:
+    def __init__(self, text: str, path: Path) -> None:
+        self.lines: list[str] = _LINE.findall(text)
+        self._path = path
+        self._is_plain = text.isascii() and not any(character in text for character in "'\x1b\0")
+        self._has_quotes = '"' in text
+
+    def table(self, header: Header, end: int) -> Table:
+        """The table from `header` down to the line with the index `end`."""
+        check_size(self._path, columns=len(header.columns))
+        columns = [name for name in header.columns if name]
+        if header.score and (twice := [name for name, times in Counter(columns).items() if times > 1]):
+            raise SteptimeError(f"{self._path}, line {header.line}: the column {twice[0]} appears twice; remove one")
+        tidy = str.strip if self._is_plain else clean if header.delimiter == "|" else unguard
+        # Semicolons are the custom where the comma is decimal. Tabs say nothing of the country.
+        decimal, thousands = {";": (",", ""), "\t": (".", "")}.get(header.delimiter, (".", ","))
+        return Table(
+            self._path,
+            columns,
+            lambda: _rows(self._records(header, end), header, tidy),
+            usual_decimal=decimal,
+            usual_thousands=thousands,
+            may_hold_commas=header.delimiter != "," or self._has_quotes,
+            header_line=header.line,
+        )
+
+    def header_below(self, header: Header, score: HeaderScore) -> Header | None:
+        """The next header that is not `header` again. After a gap, even one whose columns are unknown."""
+        index, last_row, after_gap = header.line, None, False
+        while index < len(self.lines):
+            line = self.lines[index]
+            if COMMENT.match(line) or not line.strip(" ,;\t\r\n") or _is_prose(line, header):
+                index, after_gap = index + 1, True
+                continue
+            has_number = NUMBER_CELL.search(line)
+            found = None if has_number else headers.next_header(line, index + 1, header, score)
+            if not found and after_gap and self._is_unknown_header(index, header, last_row):
+                found = header._replace(score=0, line=index + 1, columns=list(map(column_name, header.cut(line))))
+            if found and any(found.columns) and _layout(found) != _layout(header):
+                return found
+            if has_number:
+                last_row, after_gap = line, False
+            index = self._record(index, header)[1] if '"' in line else index + 1
         return None
-    check_size(path, columns=len(header.columns))
-    if twice := [name for name, times in Counter(header.columns).items() if name and times > 1]:
-        raise SteptimeError(f"{path}, line {header.line}: the column {twice[0]} appears twice; remove one")
-    is_plain = data.isascii() and not any(byte in data for byte in (b"'", b"\x1b", b"\0"))
-    tidy = str.strip if is_plain else clean if header.delimiter == "|" else unguard
-    # Semicolons are the custom where the comma is decimal. Tabs say nothing of the country.
-    decimal, thousands = {";": (",", ""), "\t": (".", "")}.get(header.delimiter, (".", ","))
-    return Table(
-        path,
-        [name for name in header.columns if name],
-        lambda: _rows(_records(data, header, path), header, tidy),
-        usual_decimal=decimal,
-        usual_thousands=thousands,
-        may_hold_commas=header.delimiter != "," or b'"' in data,
-    )
+
+    def _is_unknown_header(self, index: int, above: Header, last_row: str | None) -> bool:
+        line, below = self.lines[index], "".join(self.lines[index + 1 : index + 2])
+        if above.delimiter == "|" and "|" in line and "-" in below and RULE.fullmatch(below):
+            return True
+        if last_row is None or NUMBER_CELL.search(line):
+            return False
+        return headers.has_words_for_numbers(above.cut(line), above.cut(last_row))
+
+    def _records(self, header: Header, end: int) -> Iterator[tuple[int, list[str]]]:
+        """The cells of each record below the header, with the line on which it starts."""
+        index = header.line
+        while index < end:
+            number = index + 1
+            cells, index = self._record(index, header)
+            if cells:
+                yield number, cells
+
+    def _record(self, index: int, header: Header) -> tuple[list[str], int]:
+        """The cells of the record that starts at the line `index`, if one does, and the index of the line after it."""
+        line = self.lines[index]
+        in_bars = header.wrapped or header.delimiter == "|"
+        if COMMENT.match(line) or (in_bars and ("|" not in line or RULE.fullmatch(line))):
+            return [], index + 1
+        if header.delimiter == "|":
+            return headers.markdown_cells(line), index + 1
+        if not in_bars and '"' not in line and len(line) <= MAX_CELL_CHARACTERS:
+            return line.split(header.delimiter), index + 1
+        rest: Iterable[str] = map(self.lines.__getitem__, range(index, len(self.lines)))
+        rest = map(headers.unwrap, rest) if header.wrapped else rest
+        reader = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            raise SteptimeError(
+                f"{self._path}, line {index + 1}: a quoted cell is not closed;"
+                " the file is cut short, or a quote needs doubling"
+            ) from None
+        # An export keeps every raw sample of a result in its details cell.
+        if max(map(len, cells), default=0) > MAX_CELL_CHARACTERS and "details" not in header.columns:
+            raise SteptimeError(f"{self._path}, line {index + 1}: a cell is over {MAX_CELL_CHARACTERS:,} characters")
+        return cells, index + reader.line_num
 
 
-def _lines(data: bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="")
+def _layout(header: Header) -> tuple[str, bool, list[str]]:
+    return header.delimiter, header.wrapped, header.columns
 
 
-def _find_header(lines: Iterable[str], score: HeaderScore) -> _Header | None:
-    best, unfinished = None, ""
-    for number, line in enumerate(islice(lines, MAX_LINES_ABOVE_HEADER), 1):
-        if best and number > best.line + _RIVAL_LINES:
-            break
-        line = unfinished + line.strip("\r\n")
-        if len(line) > _MAX_HEADER_CHARACTERS:
-            unfinished = ""
-            continue
-        unfinished = f"{line} " if _VIEWER_BREAK.search(line) else ""
-        for delimiter, wrapped, headings in () if unfinished else _splits(line):
-            columns = [column_name(_VIEWER_TYPE.sub("", heading)) for heading in headings]
-            if (points := score(columns)) > (best.score if best else 0):
-                best = _Header(points, number, delimiter, wrapped, columns)
-    return best
+def _is_prose(line: str, header: Header) -> bool:
+    """Whether the line parts one Markdown table from the next."""
+    return header.delimiter == "|" and not any(mark in line for mark in "|,;\t") and not RULE.fullmatch(line)
 
 
-def _splits(line: str) -> Iterator[tuple[str, bool, list[str]]]:
-    """Each way to cut `line` into cells."""
-    if "|" in line and len(cells := _markdown_cells(line)) > 1:
-        yield "|", False, cells
-    wrapped = line.lstrip().startswith("|")
-    for delimiter in ",;\t":
-        if delimiter in line:
-            cut = csv.reader([_unwrap(line) if wrapped else line], delimiter=delimiter, skipinitialspace=True)
-            yield delimiter, wrapped, next(cut, [])
-
-
-def _unwrap(line: str) -> str:
-    return line.strip().removeprefix("|").removesuffix("|").strip(" ")
-
-
-def _markdown_cells(line: str) -> list[str]:
-    line = line.strip().removeprefix("|")
-    if not any(mark in line for mark in "\\&`*"):
-        return line.removesuffix("|").split("|")
-    cells = _BAR.split(line)
-    return [_markdown_text(cell.strip()) for cell in (cells if cells[-1] else cells[:-1])]
-
-
-def _markdown_text(cell: str) -> str:
-    if emphasised := _EMPHASIS.fullmatch(cell):
-        cell = emphasised[2]
-    cell = re.sub(r"&(amp|lt|gt|quot|nbsp|#\d{1,6});", lambda entity: html.unescape(entity[0]), cell)
-    return clean(_ESCAPE.sub(r"\1", cell))
-
-
-def _records(data: bytes, header: _Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each record below the header, with the line on which it starts."""
-    lines: Iterable[str] = islice(_lines(data), header.line, None)
-    if header.delimiter == "|":
-        for number, line in enumerate(lines, header.line + 1):
-            if "|" in line and not _RULE.fullmatch(line.strip()):
-                yield number, _markdown_cells(line)
-        return
-    if header.wrapped:
-        lines = (_unwrap(line) if "|" in line and not _RULE.fullmatch(line.strip()) else "" for line in lines)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    number = header.line + 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = header.line + reader.line_num + 1
-    except csv.Error as error:
-        if "limit" in str(error):
-            raise SteptimeError(f"{path}, line {number}: a cell is over {MAX_CELL_CHARACTERS:,} characters") from None
-        raise SteptimeError(
-            f"{path}, line {number}: a quoted cell is not closed; the file is cut short, or a quote needs doubling"
-        ) from None
-
-
-def _rows(records: Iterable[tuple[int, list[str]]], header: _Header, tidy: Callable[[str], str]) -> Iterator[RawRow]:
+def _rows(records: Iterable[tuple[int, list[str]]], header: Header, tidy: Callable[[str], str]) -> Iterator[RawRow]:
     columns = header.columns
     width = max(index for index, name in enumerate(columns, 1) if name)
     first = next(name for name in columns if name)

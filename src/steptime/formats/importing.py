@@ -21,6 +21,10 @@ Fields = Mapping[str, Any]
 _SIGNED = ("perplexity_change", None)
 
 
+class BrokenRunError(SteptimeError):
+    """A run of a known case that gave zero, NaN or nothing. It is no measurement, but `compare` must hear of it."""
+
+
 class Skipped(NamedTuple):
     line: int
     reason: str
@@ -43,6 +47,8 @@ class Importing:
     notes: dict[str, None] = field(default_factory=dict)
     #: The defaults that some case took.
     used: set[str] = field(default_factory=set)
+    #: The results of the skipped rows that raised `BrokenRunError`, with their values as they were written.
+    broken_runs: list[Result] = field(default_factory=list)
 
     def note(self, message: str) -> None:
         self.notes[message] = None
@@ -59,7 +65,7 @@ class Importing:
                     raise SteptimeError(row.fault)
                 item = convert(row)
                 if isinstance(item, Result):
-                    check_possible(item)
+                    self._check(item)
             except AmbiguousCellError as error:
                 raise SteptimeError(f"{row.table.path}, {row.table.counted_in} {row.line}, {error}") from None
             except SteptimeError as error:
@@ -67,6 +73,13 @@ class Importing:
             else:
                 if item is not None:
                     yield item
+
+    def _check(self, result: Result) -> None:
+        try:
+            check_possible(result)
+        except BrokenRunError:
+            self.broken_runs.append(result)
+            raise
 
     def case(self, kind: str, found: Fields, assumed: Fields | None = None) -> Case:
         """A case from what the file says, then from the user's flags, then from what the tool is known to do."""
@@ -117,13 +130,15 @@ def present(values: Mapping[str, Item | None]) -> dict[str, Item]:
 def check_possible(result: Result) -> None:
     """Raises unless the metrics could have been measured."""
     metrics = result.metrics
+    # `measure command` stores whatever numbers a program prints, a rate of 0 included.
+    is_as_printed = result.source == "measured" and result.case.kind == "custom"
     for name, value in metrics.items():
         if not math.isfinite(value):
-            raise SteptimeError(f"{name} is {value}, not a finite number")
+            raise BrokenRunError(f"{name} is {value}, not a finite number")
         is_impossible = value <= 0 if name in TIMINGS else value < 0 and base_metric(name) not in _SIGNED
-        if is_impossible and result.source != "predicted":
-            raise SteptimeError(f"{name} is {value:g}, which is impossible")
-    if metrics.get("checks_passed", 0) > metrics.get("checks", math.inf):
+        if is_impossible and result.source != "predicted" and not is_as_printed:
+            raise BrokenRunError(f"{name} is {value:g}, which is impossible")
+    if metrics.get("checks_passed", 0) > metrics.get("checks", math.inf) and not is_as_printed:
         raise SteptimeError("checks_passed is above checks")
     if result.source == "imported":
         for name in metrics.keys() & TIMINGS if len(metrics) > 1 else ():
@@ -133,7 +148,7 @@ def check_possible(result: Result) -> None:
         if metrics.get("mfu", 0) > 1:
             raise SteptimeError(f"mfu is {metrics['mfu']:g}, but it is a share of 1; write 45% or 0.45")
         if not metrics and result.status == "ok" and result.fits is None:
-            raise SteptimeError("it holds no measurement")
+            raise BrokenRunError("it holds no measurement")
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from steptime.formats import columns, contract
 from steptime.formats.cases import check_defaults
 from steptime.formats.importing import Importing, Skipped, catalogue_name
 from steptime.formats.table import Table
-from steptime.formats.table_file import read_table
+from steptime.formats.table_file import read_tables
 from steptime.formats.tools import (
     agentperfbench,
     chrome,
@@ -65,6 +65,10 @@ class Reading:
     format: str = ""
     #: Rows read, with the skipped ones. Some formats make one result of several rows, or several of one.
     rows: int = 0
+    #: For the skipped rows whose case is known, but whose run gave zero, NaN or nothing.
+    broken_runs: list[Result] = field(default_factory=list)
+    #: Those of every table in the file, whether or not a row fills them.
+    columns: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,17 @@ def read_results(path: PathLike, defaults: Mapping[str, object] | None = None) -
     return reading
 
 
+def read_runs(path: PathLike) -> Reading:
+    """Like `read_results`, but a file whose every run is broken is an outcome and not an error."""
+    reading = Reading()
+    try:
+        reading.results.extend(stream_results(Path(path), {}, reading))
+    except SteptimeError:
+        if not reading.broken_runs:
+            raise
+    return reading
+
+
 def stream_results(path: Path, defaults: Mapping[str, object], reading: Reading) -> Iterator[Result]:
     """Yields the results one by one, so that a large file needs little memory, and then fills in `reading`."""
     importing = Importing(check_defaults(defaults))
@@ -102,21 +117,40 @@ def stream_results(path: Path, defaults: Mapping[str, object], reading: Reading)
             reading.rows += 1
             yield result
         return
-    table = read_table(path, _header_score, _EXPECTED)
-    tool = next((tool for tool in TOOLS if tool.recognises(table.columns)), contract)
-    if {"kind", "source", "status"} <= set(table.columns):
-        tool = contract
+    tables = read_tables(path, _header_score, _EXPECTED)
     places: set[tuple[str, str | None]] = set()
-    for result in tool.read(table, importing):
-        places.add((result.case.kind, result.case.device))
-        yield result
+    formats: dict[str, None] = {}
+    for table in tables:
+        tool = _tool_of(table)
+        try:
+            results = tool.read(table, importing)
+        except SteptimeError as error:
+            if len(tables) == 1:
+                raise
+            reason = str(error).removeprefix(str(path)).lstrip(": ")
+            importing.skipped.append(Skipped(table.header_line, f"this whole table: {reason}", table.counted_in))
+            continue
+        formats[tool.NAME] = None
+        reading.columns.update(table.columns)
+        for result in results:
+            places.add((result.case.kind, result.case.device))
+            yield result
+    reading.format, reading.rows = " and ".join(formats), importing.rows
+    reading.skipped, reading.broken_runs = sorted(importing.skipped), importing.broken_runs
     if not places:
-        raise SteptimeError(_nothing_usable(table, importing.skipped))
+        raise SteptimeError(
+            f"{path} has no usable row; {reading.skipped[0]}" if reading.skipped else f"{path} has no rows"
+        )
     _note_unknown_devices(places, importing)
     if unused := [name for name in importing.defaults if name not in importing.used]:
         importing.note(f"no use was made of {', '.join(unused)}: the file gives its own, or its cases have none")
-    reading.format, reading.rows = tool.NAME, importing.rows
-    reading.skipped, reading.notes = sorted(importing.skipped), list(importing.notes)
+    reading.notes = list(importing.notes)
+
+
+def _tool_of(table: Table) -> Tool:
+    if contract.recognises(table.columns):
+        return contract
+    return next((tool for tool in TOOLS if tool.recognises(table.columns)), contract)
 
 
 def _header_score(names: Sequence[str]) -> int:
@@ -129,9 +163,3 @@ def _note_unknown_devices(places: set[tuple[str, str | None]], importing: Import
             load_device(device)
         except SteptimeError as error:
             importing.note(f"some results are only for tracking: {error}")
-
-
-def _nothing_usable(table: Table, skipped: Sequence[Skipped]) -> str:
-    if not skipped:
-        return f"{table.path} has no rows"
-    return f"{table.path} has no usable row; {skipped[0]}"

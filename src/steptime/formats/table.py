@@ -4,12 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steptime.formats import cells
+from steptime.formats import cells, dates
 from steptime.formats.cells import AmbiguousError, DecimalMark
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Cell
@@ -48,6 +48,9 @@ class Table:
     usual_thousands: str = ","
     #: False when no cell can hold a comma, so that a point is always decimal.
     may_hold_commas: bool = True
+    #: Tells apart the tables of one file.
+    header_line: int = 1
+    _date_orders: dict[str, set[dates.Order]] = field(default_factory=dict, init=False, repr=False)
 
     def __iter__(self) -> Iterator["Row"]:
         return (Row(self, *raw) for raw in self.scan())
@@ -77,6 +80,17 @@ class Table:
             f"could be {readings[mark]:g} or {readings[other]:g};"
             " write numbers with no thousands separator, and one of them with more or fewer than three decimals"
         )
+
+    def date_order(self, column: str, text: str) -> dates.Order:
+        """Settles a date like 3/4/2026 by the other dates of its column, then by custom."""
+        if column not in self._date_orders:
+            texts = (raw.cells.get(column) for raw in self.scan())
+            shown = (dates.shown_order(cell) for cell in texts if isinstance(cell, str))
+            self._date_orders[column] = {order for order in shown if order}
+        orders = self._date_orders[column]
+        if order := next(iter(orders)) if len(orders) == 1 else dates.customary_order(text):
+            return order
+        raise AmbiguousError("could have the day or the month first; write dates as 2025-01-31")
 
     @cached_property
     def _marks_seen(self) -> dict[str, set[DecimalMark]]:
@@ -130,8 +144,13 @@ class Row:
 
     def timestamp(self, column: str) -> str | None:
         text = self.text(column)
+        if text is None:
+            return None
+        if iso := dates.from_iso(text):
+            return iso
         try:
-            return None if text is None else cells.parse_timestamp(text)
+            order = self.table.date_order(column, text) if dates.is_ambiguous(text) else dates.shown_order(text)
+            return dates.parse_timestamp(text, order)
         except ValueError as error:
             raise self._fault(column, error) from None
 

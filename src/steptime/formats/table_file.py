@@ -3,39 +3,45 @@
 import re
 from pathlib import Path
 
-from steptime.formats import parquet
-from steptime.formats.delimited import HeaderScore, read_delimited
+from steptime.formats import parquet, workbook
+from steptime.formats.delimited import read_delimited
+from steptime.formats.headers import HeaderScore
 from steptime.formats.json_text import json_start, read_json
-from steptime.formats.source import as_utf8, read_bytes
+from steptime.formats.source import read_bytes, refuse_unreadable
 from steptime.formats.table import Table
 from steptime.spec.errors import SteptimeError
+from steptime.spec.text import decode_text
 
 # What Nsight Compute leaves in place of a table.
-_PROFILER_FAULT = re.compile(rb"^==(?:ERROR|WARNING)== ?([^\r\n]{1,200})", re.MULTILINE)
+_PROFILER_FAULT = re.compile(r"^==(?:ERROR|WARNING)== ?([^\r\n]{1,200})", re.MULTILINE)
 
 
-def read_table(path: Path, score: HeaderScore, expected: str) -> Table:
-    """The table in `path` whose header `score` accepts. `expected` tells the user what such a header has."""
-    data = read_bytes(path)
+def read_tables(path: Path, score: HeaderScore, expected: str) -> list[Table]:
+    """The tables in `path`, from the first whose header `score` accepts. `expected` says what such a header has."""
+    data, text = read_bytes(path), ""
     if data.startswith(parquet.MAGIC):
-        table: Table | None = parquet.read_parquet(data, path)
+        tables = [parquet.read_parquet(data, path)]
+    elif data.startswith(workbook.MAGIC):
+        if not (tables := workbook.read_workbook(data, path, score)):
+            raise SteptimeError(f"no sheet of {path} has a table that steptime knows. {expected}")
     else:
-        data = as_utf8(data, path)
-        if not data or data.isspace():
-            raise SteptimeError(f"{path} is empty")
-        start = json_start(data)
-        table = read_delimited(data, path, score) if start is None or data[:start].strip() else None
-        if table is None and start is not None:
-            table = read_json(data, path, start)
-    if table and not table.columns:
+        refuse_unreadable(data, path)
+        text = decode_text(data, path)
+        del data  # It may be hundreds of megabytes.
+        tables = _text_tables(text, path, score)
+    if tables and not tables[0].columns:
         raise SteptimeError(f"{path} has no rows")
-    if table and score(table.columns):
-        return table
-    if fault := _PROFILER_FAULT.search(data):
-        raise SteptimeError(f"{path} has no table, since the profiler failed: {fault[1].decode(errors='replace')}")
-    beginning = (
-        ", ".join(table.columns[:8])
-        if table
-        else data.lstrip()[:200].decode(errors="ignore").partition("\n")[0].strip()
-    )
+    if tables and score(tables[0].columns):
+        return tables
+    if fault := _PROFILER_FAULT.search(text):
+        raise SteptimeError(f"{path} has no table, since the profiler failed: {fault[1]}")
+    beginning = ", ".join(tables[0].columns[:8]) if tables else text.lstrip()[:200].partition("\n")[0].strip()
     raise SteptimeError(f"{path} is in no format that steptime knows: it begins {beginning[:60]!r}. {expected}")
+
+
+def _text_tables(text: str, path: Path, score: HeaderScore) -> list[Table]:
+    if not text or text.isspace():
+        raise SteptimeError(f"{path} is empty")
+    start = json_start(text)
+    tables = read_delimited(text, path, score) if start is None or text[:start].strip() else []
+    return tables if tables or start is None else [read_json(text, path, start, score)]

@@ -35,11 +35,11 @@ def import_sentence(path: Path, imported: Imported) -> str:
 
 def skipped_lines(skipped: Sequence[Skipped]) -> Iterator[str]:
     """One line for each reason, with the rows that it applies to."""
-    by_reason: dict[str, list[Skipped]] = defaultdict(list)
+    by_reason: dict[tuple[str, str], list[Skipped]] = defaultdict(list)
     for row in skipped:
-        by_reason[row.reason].append(row)
+        by_reason[row.reason, row.counted_in].append(row)
     groups = list(by_reason.items())
-    for reason, rows in groups[:_MAX_REASONS]:
+    for (reason, _), rows in groups[:_MAX_REASONS]:
         places = ", ".join(str(row.line) for row in rows[:_MAX_PLACES])
         more = f" and {len(rows) - _MAX_PLACES:,} more" if len(rows) > _MAX_PLACES else ""
         yield f"skipped {rows[0].counted_in}{'s' * (len(rows) > 1)} {places}{more}: {reason}"

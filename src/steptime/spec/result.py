@@ -9,6 +9,13 @@ Source = Literal["predicted", "measured", "imported"]
 Status = Literal["ok", "oom", "failed", "error"]
 Cell = str | int | float | bool | None
 
+#: The columns of `Result.row()` that are neither fields nor metrics, and the one that `export` adds.
+PROVENANCE = frozenset(
+    ("status", "fits", "message", "warnings", "basis", "source", "run", "commit", "timestamp", "details")
+)
+#: The tag that lists, joined by commas, the metrics that a command printed as NaN, infinite or null.
+NOT_FINITE_TAG = "not_finite"
+
 
 class _MetricAttribute:
     """Exposes `result.metrics[name]` as a typed attribute, None when the result lacks it."""
@@ -79,8 +86,8 @@ class Result:
         return None if low is None or high is None else (low, high)
 
     def row(self) -> dict[str, Cell]:
-        """The flat record that CSV and JSON hold. A tag never hides a field or a metric."""
-        row: dict[str, Cell] = {**self.case.effective(), "status": self.status, **self.metrics}
+        """The flat record that CSV and JSON hold. A tag never hides a field or a metric, nor a metric any column."""
+        row: dict[str, Cell] = {**self.case.effective(), "status": self.status, **self._metric_cells()}
         rest: dict[str, Cell] = {
             "fits": self.fits,
             "message": self.message,
@@ -98,6 +105,19 @@ class Result:
             # The row could not become a case, so it is shown as it was written.
             row["kind"] = self.tags["kind"]
         return row
+
+    def _metric_cells(self) -> dict[str, float]:
+        """A user's metric that is named like another column, such as `status`, goes under `metric_status`."""
+        if self.case.kind not in ("custom", "kernel"):
+            return self.metrics
+        taken = {*PROVENANCE, *type(self.case).model_fields, *(f"{library}_version" for library in self.versions)}
+        cells = {}
+        for name, value in self.metrics.items():
+            column = name
+            while column in taken or (column != name and column in self.metrics):
+                column = f"metric_{column}"
+            cells[column] = value
+        return cells
 
 
 def cell_text(value: object) -> str:

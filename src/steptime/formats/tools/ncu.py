@@ -10,7 +10,7 @@ from steptime.formats.cells import column_name
 from steptime.formats.importing import Importing
 from steptime.formats.launch import ProfiledLaunch, launch_result
 from steptime.formats.table import Row, Table
-from steptime.formats.table_file import read_table
+from steptime.formats.table_file import read_tables
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
@@ -37,9 +37,10 @@ def read(table: Table, importing: Importing) -> Iterator[Result]:
 
 def read_launches(path: Path) -> list[ProfiledLaunch]:
     """Every launch in the file, in order. One that cannot be read raises `SteptimeError`."""
-    table = read_table(path, recognises, "Run ncu with --csv")
+    tables = read_tables(path, recognises, "Run ncu with --csv")
+    rows = (row for table in tables if recognises(table.columns) for row in _launch_rows(table))
     importing = Importing({})
-    launches = list(importing.each(_launch_rows(table), _launch))
+    launches = list(importing.each(rows, _launch))
     if importing.skipped:
         raise SteptimeError(f"{path}, {importing.skipped[0]}")
     return launches
