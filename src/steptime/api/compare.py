@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from steptime.api.measure_command import check_command
-from steptime.api.sources import read_file
+from steptime.api.sources import read_side
 from steptime.measurement.environment import git_is_dirty
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
@@ -101,5 +101,5 @@ def _side(source: PathLike | Iterable[Result], label: str, store: PathLike | Non
         return side_of(label, list(source))
     # A branch may share its name with a folder.
     if not isinstance(source, str) or source == "-" or (Path(source).exists() and not Path(source).is_dir()):
-        return side_of(os.fspath(source), *read_file(source))
+        return read_side(source)
     return stored_side(source, Store(store))

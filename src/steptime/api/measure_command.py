@@ -41,7 +41,7 @@ def measure_command(
                 for result in command_results(name, finished)
             ]
             if dirty:
-                new = [replace(result, tags={"dirty": True}) for result in new]
+                new = [replace(result, tags=result.tags | {"dirty": True}) for result in new]
             destination.add(new)
             results += new
         if finished.fault:

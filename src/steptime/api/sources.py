@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from steptime.formats import contract
-from steptime.formats.read import read_results
+from steptime.formats.read import Reading, read_results, read_runs
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Cell, Result
 from steptime.store import Store
 from steptime.tracking.directions import better
+from steptime.tracking.sides import Side, side_of
 
 #: A table, another tool's file, a store, or a result; or several.
 Sources = PathLike | Iterable[PathLike | Result]
@@ -36,14 +38,15 @@ def gather(sources: Sources, defaults: Mapping[str, str | None], on_note: Callab
 def read_file(path: PathLike) -> tuple[list[Result], list[str]]:
     """The results in a store or in a file of any recognised format, and a note if rows were skipped."""
     reading = read_results(path)
-    if reading.format == contract.NAME:
-        for result in reading.results:
-            _take_own_metrics(result)
-    if not reading.skipped:
-        return reading.results, []
-    first = reading.skipped[0]
-    note = f"Skipped {len(reading.skipped):,} of {Path(path).name}'s rows, first at line {first.line}: {first.reason}"
-    return reading.results, [note]
+    return _with_own_metrics(reading.results, reading.format), _skipped_notes(reading, path)
+
+
+def read_side(path: PathLike) -> Side:
+    """A file as one side of a comparison, in which the runs that gave zero, NaN or nothing count too."""
+    reading = read_runs(path)
+    results = _with_own_metrics(reading.results + reading.broken_runs, reading.format)
+    side = side_of(os.fspath(path), results, _skipped_notes(reading, path))
+    return side._replace(columns=reading.columns, unread_rows=len(reading.skipped) - len(reading.broken_runs))
 
 
 def read_source(source: PathLike | Iterable[Result] | None, store: PathLike | None) -> tuple[list[Result], list[str]]:
@@ -53,9 +56,24 @@ def read_source(source: PathLike | Iterable[Result] | None, store: PathLike | No
     return read_file(source) if isinstance(source, str | os.PathLike) else (list(source), [])
 
 
-def _take_own_metrics(result: Result) -> None:
+def _skipped_notes(reading: Reading, path: PathLike) -> list[str]:
+    if not reading.skipped:
+        return []
+    return [f"Skipped {len(reading.skipped):,} of {Path(path).name}'s rows, first at {reading.skipped[0]}"]
+
+
+def _with_own_metrics(results: list[Result], format: str) -> list[Result]:
     """A table's unknown columns are read as tags. Those named like `load_ms` are a custom case's own metrics."""
-    if result.case.kind == "custom":
-        for name, value in result.tags.items():
-            if isinstance(value, int | float) and not isinstance(value, bool) and better(name):
-                result.metrics.setdefault(name, value)
+    for result in results if contract.NAME in format else ():
+        if result.case.kind == "custom":
+            for name, value in result.tags.items():
+                if better(name) and (number := _as_number(value)) is not None:
+                    result.metrics.setdefault(name, number)
+    return results
+
+
+def _as_number(value: Cell) -> float | None:
+    """A tag stays text where a number would change its spelling, as with 12.50, 1e3 or NaN."""
+    with suppress(ValueError, OverflowError):
+        return None if value is None or isinstance(value, bool) else float(value)
+    return None

@@ -25,7 +25,7 @@ _FILTERS = "Filters (any field of a case works; a comma list allows each value)"
 def export(
     fields: dict[str, str],
     kind: Annotated[
-        str | None, typer.Option(help="train, generate, op, kernel or custom.", rich_help_panel=_FILTERS)
+        str | None, typer.Option(help="train, generate, serve, op, kernel or custom.", rich_help_panel=_FILTERS)
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model, as it was named.", rich_help_panel=_FILTERS)] = None,
     source: Annotated[

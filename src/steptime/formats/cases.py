@@ -140,8 +140,7 @@ class CaseReader:
         if text not in known:
             if len(known) > _CACHED_CASES:
                 known.clear()
-            value = read_field(row, name)
-            known[text] = beside(self._folder, text) if name in ("model", "device") else value
+            known[text] = _locate(self._folder, name, read_field(row, name))
         return known[text]
 
 
@@ -173,12 +172,17 @@ def check_defaults(defaults: Mapping[str, object]) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for name in row.cells:
         try:
-            checked[name] = read_field(row, name)
+            checked[name] = _locate(Path(), name, read_field(row, name))
         except SteptimeError as error:
             raise SteptimeError(str(error).removeprefix("column ")) from None
-        if name in ("model", "device"):
-            checked[name] = beside(Path(), checked[name])
     return {name: value for name, value in checked.items() if value is not None}
+
+
+def _locate(folder: Path, field: str, value: Cell) -> Cell:
+    """`value`, or the full path of the file that it names, when it was written in `folder`."""
+    if field == "trace" and isinstance(value, str):
+        return beside(folder, value if value.startswith(("/", "~/")) else f"./{value}")
+    return beside(folder, value) if field in ("model", "device") and isinstance(value, str) else value
 
 
 def beside(folder: Path, name: str) -> str:
@@ -197,6 +201,8 @@ def _evident_kind(fields: set[str]) -> str | None:
     kinds = [kind for kind in ("train", "generate") if "model" in fields and fields <= _FIELDS_OF[kind]]
     if len(kinds) == 1:
         return kinds[0]
+    if not kinds and "model" in fields and fields <= _FIELDS_OF["serve"]:
+        return "serve"
     return "custom" if "name" in fields else None
 
 

@@ -8,11 +8,11 @@ from steptime.formats.table import Table
 from steptime.spec.case import FIELD_NAMES
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS, SUMMARY_SUFFIXES, base_metric
-from steptime.spec.result import PROVENANCE
+from steptime.spec.result import NOT_FINITE_TAG, PROVENANCE
 
 VERSION_SUFFIX = "_version"
 #: Tags that steptime itself writes or gives a meaning to, so there is no need to point them out.
-USUAL_TAGS = frozenset(("held_out", "device_ms", "kernels"))
+USUAL_TAGS = frozenset(("held_out", "device_ms", "kernels", NOT_FINITE_TAG))
 
 # Words in their own right that happen to lie one letter from a column.
 _INNOCENT = frozenset(("note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test"))

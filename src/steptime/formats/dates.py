@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Literal
 
@@ -11,6 +11,8 @@ Order = Literal["day-first", "month-first"]
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 # dateutil reads GMT+1 as POSIX does, as an hour behind. Those who write it mean an hour ahead.
 _BEFORE_OFFSET = re.compile(r"(GMT|UTC)(?=[-+]\d)")
+# From 2001 to 2065. The same dates in seconds or nanoseconds have other lengths.
+_EPOCH_MS = re.compile(r"[12][0-9]{12}")
 _NOT_A_DATE = "is not a date; write it as 2025-01-31 14:30:00"
 
 
@@ -37,7 +39,10 @@ def customary_order(text: str) -> Order | None:
     return "day-first" if match and match[2] == "." else None
 
 
-def from_iso(text: str) -> str | None:
+def from_machine_form(text: str) -> str | None:
+    """ISO 8601 for a date in that form, or as pandas writes one: in milliseconds since 1970, with no time zone."""
+    if _EPOCH_MS.fullmatch(text):
+        return (datetime(1970, 1, 1) + timedelta(milliseconds=int(text))).isoformat()
     with suppress(ValueError):
         moment = datetime.fromisoformat(text)
         return text if text[10:11] in ("T", "") and text[4] == "-" else moment.isoformat()

@@ -146,7 +146,7 @@ class Row:
         text = self.text(column)
         if text is None:
             return None
-        if iso := dates.from_iso(text):
+        if iso := dates.from_machine_form(text):
             return iso
         try:
             order = self.table.date_order(column, text) if dates.is_ambiguous(text) else dates.shown_order(text)

@@ -16,6 +16,15 @@ from steptime.spec.text import decode_text
 _PROFILER_FAULT = re.compile(r"^==(?:ERROR|WARNING)== ?([^\r\n]{1,200})", re.MULTILINE)
 
 
+def read_table(path: Path, score: HeaderScore, expected: str) -> Table:
+    """The table of a file that may hold only one."""
+    table, *others = read_tables(path, score, expected)
+    if others:
+        place = f"{others[0].counted_in} {others[0].header_line}"
+        raise SteptimeError(f"{path}, {place}: a second table starts here; give each table a file of its own")
+    return table
+
+
 def read_tables(path: Path, score: HeaderScore, expected: str) -> list[Table]:
     """The tables in `path`, from the first whose header `score` accepts. `expected` says what such a header has."""
     data, text = read_bytes(path), ""

@@ -19,7 +19,7 @@ from steptime.measurement.summary import summarise
 from steptime.spec.case import Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS
-from steptime.spec.result import Result, Status
+from steptime.spec.result import NOT_FINITE_TAG, Result, Status
 from steptime.spec.text import decode_output
 
 WALL_TIME = "total_ms"
@@ -86,26 +86,31 @@ def command_results(name: str, finished: Finished) -> list[Result]:
         status: Status = "oom" if "out of memory" in finished.fault.lower() else "error"
         return [Result(Custom(name=name), "measured", status, message=finished.fault)]
     printed: dict[str, dict[str, list[float]]] = {name: defaultdict(list)}
+    not_finite: dict[str, set[str]] = defaultdict(set)
     warnings: list[str] = []
     for record in _records(finished.stdout, warnings):
-        warnings += [
-            f"{key} is not a finite number." for key in record if key in METRICS and not _is_number(record[key])
-        ]
-        if numbers := {key: float(value) for key, value in record.items() if key != "name" and _is_number(value)}:
-            own_name = record.get("name")
-            samples = printed.setdefault(
-                own_name if own_name and isinstance(own_name, str) else name, defaultdict(list)
-            )
-            for metric, value in numbers.items():
-                samples[metric].append(value)
+        own_name = record.pop("name", None)
+        case = own_name if own_name and isinstance(own_name, str) else name
+        for key, value in record.items():
+            if _is_number(value):
+                printed.setdefault(case, defaultdict(list))[key].append(float(value))
+                continue
+            if key in METRICS or type(value) is float:
+                warnings.append(f"{key} is not a finite number.")
+            # JavaScript and pandas print NaN as null.
+            if key in METRICS or value is None or type(value) is float:
+                printed.setdefault(case, defaultdict(list))
+                not_finite[case].add(key)
     printed[name].setdefault(WALL_TIME, [finished.seconds * 1e3])
-    results = [_result(case, samples) for case, samples in printed.items()]
+    results = [_result(case, samples, not_finite[case]) for case, samples in printed.items()]
     results[0].warnings = tuple(dict.fromkeys(warnings))[:_MAX_WARNINGS]
     return results
 
 
-def _result(name: str, samples: Mapping[str, list[float]]) -> Result:
+def _result(name: str, samples: Mapping[str, list[float]], not_finite: set[str]) -> Result:
     result = Result(Custom(name=name), "measured")
+    if not_finite:
+        result.tags[NOT_FINITE_TAG] = ",".join(sorted(not_finite))
     for metric, values in samples.items():
         if metric in ("checks", "checks_passed") or len(values) == 1:
             result.metrics[metric] = sum(values)

@@ -67,10 +67,10 @@ def _print(comparison: Comparison, every: bool) -> None:
     out.print(Text(printable(_verdict(changes)), style="bold red" if comparison.regressed else "bold"))
     out.print(Text(printable(_subject(comparison)), style="dim"))
     listed = changes if every or len(changes) <= _SHORT_LIST else list(filter(_is_notable, changes))
-    if measured := [change for change in listed if change.metric != "status"]:
+    if measured := [change for change in listed if not _is_in_words(change)]:
         out.print()
         out.print(_terminal_table(measured))
-    if statuses := [change for change in listed if change.metric == "status"]:
+    if statuses := [change for change in listed if _is_in_words(change)]:
         out.print()
     for change in statuses:
         what = printable(f"{change.name}: {change.note}" if change.note else change.name)
@@ -144,6 +144,11 @@ def _word(change: Change) -> str:
 
 def _ranked(changes: Sequence[Change]) -> list[Change]:
     return sorted(changes, key=lambda c: (c.cases == 1, _ORDER.index(c.verdict), -abs(log(c.ratio or 1))))
+
+
+def _is_in_words(change: Change) -> bool:
+    """Whether it has a cause to show, and no figures."""
+    return change.metric == "status" or change.verdict == "failed"
 
 
 def _is_notable(change: Change) -> bool:

@@ -9,6 +9,7 @@ from steptime.reporting.results import write_results
 from steptime.reporting.tables import Format, write_rows
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
+from steptime.spec.whole_file import open_whole
 
 _BY_SUFFIX = {".json": Format.JSON, ".md": Format.MARKDOWN}
 
@@ -25,7 +26,9 @@ def write_export(results: Sequence[Result], format: Format, output: Path | None)
     if output is None:
         _print(results, format)
         return
-    with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file, redirect_stdout(file):
+    if not results and output.is_file() and output.stat().st_size:
+        raise SteptimeError(f"there is nothing to export, so {output} is left as it was")
+    with open_whole(output) as file, redirect_stdout(file):
         _print(results, format)
 
 

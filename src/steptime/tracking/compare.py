@@ -7,10 +7,12 @@ from math import exp, inf, log, log1p
 from statistics import fmean
 from typing import NamedTuple
 
+from steptime.spec.metrics import TIMINGS
 from steptime.spec.result import Result
 from steptime.tracking.cases import case_names, metric_names, run_values
+from steptime.tracking.collapse import COLLAPSE_FACTOR, breakdown, rose_from_zero
 from steptime.tracking.comparison import DEFAULT_THRESHOLD, Change, Comparison, Verdict
-from steptime.tracking.directions import MetricChoice, is_memory
+from steptime.tracking.directions import Better, MetricChoice, better, is_memory
 from steptime.tracking.inference import MIN_RUNS, Runs, Shift, estimate_shifts, group_shift, runs_needed
 from steptime.tracking.pairing import Pair, differences, pair_cases
 from steptime.tracking.sides import Side
@@ -47,7 +49,7 @@ def compare_sides(
     entries = [
         entry
         for name, pair in zip(case_names([pair.key for pair in pairs]), pairs, strict=True)
-        for entry in _entries(name, pair, choice)
+        for entry in _entries(name, pair, choice, new)
     ]
     measured = [entry for entry in entries if isinstance(entry, _Measured)]
     judged = iter(_judge(measured, log1p(threshold)))
@@ -59,35 +61,52 @@ def compare_sides(
     return Comparison(base.label, new.label, every, threshold, differences(pairs), tuple(dict.fromkeys(notes)))
 
 
-def _entries(name: str, pair: Pair, choice: MetricChoice) -> list[Change | _Measured]:
+def _entries(name: str, pair: Pair, choice: MetricChoice, new_side: Side) -> list[Change | _Measured]:
     results = [*pair.base, *pair.new]
-    tracked = choice.among(metric_names(results), results[0].case.kind)
+    metrics = metric_names(results)
+    tracked = choice.among(metrics, results[0].case.kind)
     counts = Change(name=name, metric="status", verdict="same", base_runs=len(pair.base), new_runs=len(pair.new))
     if status := _status_change(pair):
         return [replace(counts, verdict=status[0], note=status[1])]
+    if not pair.new and new_side.unread_rows and any(run_values(pair.base, metric) for metric in tracked):
+        return [replace(counts, verdict="failed", note=f"has no usable run, and {new_side.label} has unreadable rows")]
+    # A rate that only restates a time is not compared, but its collapse still counts.
+    restated = {metric: way for metric in TIMINGS if metric in metrics and not choice.named and (way := better(metric))}
     entries: list[Change | _Measured] = []
-    for metric, better in tracked.items():
-        base, new = run_values(pair.base, metric), run_values(pair.new, metric)
-        change = Change(
-            name=name,
-            metric=metric,
-            base=_geometric_mean(base),
-            new=_geometric_mean(new),
-            verdict="missing" if base else "new",
-            base_runs=len(base),
-            new_runs=len(new),
-        )
-        if base and new:
-            sign = 1 if better == "lower" else -1
-            logs = ([sign * log(value) for value in side] for side in (base, new))
-            entries.append(_Measured(change, sign, Runs(metric, *logs)))
-        elif any(metric in result.metrics for result in (pair.new if base else pair.base) if result.status == "ok"):
-            entries.append(replace(change, verdict="inconclusive", note="a ratio needs values above zero"))
-        elif base or new:
-            entries.append(change)
+    for metric, way in (tracked | restated).items():
+        if fault := breakdown(pair, metric, way, is_expected=metric in new_side.columns):
+            entries.append(replace(_unjudged(name, pair, metric), verdict="failed", note=fault))
+        elif metric in tracked and (entry := _metric_entry(name, pair, metric, way)):
+            entries.append(entry)
     if entries or choice.named:
         return entries
     return [counts if pair.base and pair.new else replace(counts, verdict="new" if pair.new else "missing")]
+
+
+def _metric_entry(name: str, pair: Pair, metric: str, way: Better) -> Change | _Measured | None:
+    change = _unjudged(name, pair, metric)
+    if change.base_runs and change.new_runs:
+        sign = 1 if way == "lower" else -1
+        logs = ([sign * log(value) for value in run_values(side, metric)] for side in (pair.base, pair.new))
+        return _Measured(change, sign, Runs(metric, *logs))
+    if rose_from_zero(pair, metric, way):
+        return replace(change, base=0.0, base_runs=len(pair.base), verdict="slower", note="it was 0 before")
+    if any(metric in run.metrics for run in (pair.new if change.base_runs else pair.base) if run.status == "ok"):
+        return replace(change, verdict="inconclusive", note="a ratio needs values above zero")
+    return change if change.base_runs or change.new_runs else None
+
+
+def _unjudged(name: str, pair: Pair, metric: str) -> Change:
+    base, new = run_values(pair.base, metric), run_values(pair.new, metric)
+    return Change(
+        name=name,
+        metric=metric,
+        base=_geometric_mean(base),
+        new=_geometric_mean(new),
+        verdict="missing" if base else "new",
+        base_runs=len(base),
+        new_runs=len(new),
+    )
 
 
 def _status_change(pair: Pair) -> tuple[Verdict, str] | None:
@@ -143,7 +162,13 @@ def _judge(measured: Sequence[_Measured], threshold: float) -> list[Change]:
         else:
             ratio = _ratio(entry.sign * entry.difference)
             changes.append(replace(entry.change, ratio=ratio, verdict="inconclusive", runs_needed=_FIRST_RUNS))
-    return changes
+    return [_unless_collapsed(entry, change) for entry, change in zip(measured, changes, strict=True)]
+
+
+def _unless_collapsed(entry: _Measured, change: Change) -> Change:
+    if change.verdict != "inconclusive" or min(entry.runs.new) - max(entry.runs.base) < log(COLLAPSE_FACTOR):
+        return change
+    return replace(change, verdict="slower", runs_needed=None, note=f"every run is {COLLAPSE_FACTOR}x worse or more")
 
 
 def _is_exact(entry: _Measured) -> bool:

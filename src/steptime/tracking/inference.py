@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtr, stdtrit
+from scipy.stats import false_discovery_control
 
 Floats = NDArray[np.float64]
 
@@ -193,7 +194,4 @@ def _relabellings(base_runs: int, new_runs: int, limit: int) -> Floats:
 
 
 def _discoveries(p_value: Floats) -> NDArray[np.bool_]:
-    """Benjamini and Hochberg (1995)."""
-    ranked = np.sort(p_value)
-    passing = ranked[ranked <= FALSE_DISCOVERY_RATE * np.arange(1, len(ranked) + 1) / len(ranked)]
-    return p_value <= (passing[-1] if len(passing) else -1.0)
+    return np.asarray(false_discovery_control(p_value, method="bh") <= FALSE_DISCOVERY_RATE)

@@ -13,6 +13,7 @@ from steptime.measurement.environment import host_label, new_run, timestamp
 from steptime.spec.case import Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
+from steptime.spec.whole_file import write_whole
 from steptime.tracking.git import short_commit
 from steptime.tracking.worktrees import Worktree
 
@@ -65,7 +66,7 @@ class SuiteCommand:
         finished = run_process(command, folder=tree.folder, environment=tree.environment(), timeout_s=self.timeout_s)
         if not finished.stdout.startswith("["):
             raise SteptimeError(f"measuring {self.name_or_file} at {short_commit(tree.commit)} ended: {finished.fault}")
-        output.write_text(finished.stdout, encoding="utf-8")
+        write_whole(output, finished.stdout)
         return [_at_origin(result, tree) for result in read_results(output).results if result.source != "predicted"]
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from steptime.formats.cells import keyword
@@ -22,6 +22,10 @@ class Side(NamedTuple):
     label: str
     results: list[Result]
     notes: tuple[str, ...] = ()
+    #: Those of its file, whether or not a row fills them.
+    columns: Collection[str] = ()
+    #: Rows of its file that could not be read, and so may belong to any case.
+    unread_rows: int = 0
 
 
 def side_of(label: str, results: Sequence[Result], notes: Sequence[str] = ()) -> Side:
@@ -86,7 +90,9 @@ def split_by(whole: Side, by: str) -> tuple[Side, Side]:
             f"name them as --by {column}=BASE,NEW"
         )
     notes = (*whole.notes, *_stray_rows(whole, column, groups, values))
-    base, new = (Side(f"{column} {short_commit(value)}", groups[value], notes) for value in values)
+    base, new = (
+        whole._replace(label=f"{column} {short_commit(value)}", results=groups[value], notes=notes) for value in values
+    )
     return base, new
 
 

@@ -12,6 +12,8 @@ NAME = "IBM fine-tuning runs"
 
 # The table does not log these. They are the experiments' defaults: IBM/ado, plugins/actuators/sfttrainer.
 _SET_UP = {"host": "ibm-ado", "precision": "bf16", "accumulation": 4, "attention": "flash", "optimizer": "adamw"}
+# The experiments predate transformers 5, so their fsdp is FSDP1.
+_TRANSFORMERS_VERSION = "4.45"
 _LORA = {"lora_rank": 4, "lora_dropout": 0.05}
 # These two are GPT-BigCode models. The others adapt q_proj and v_proj.
 _FUSED_QKV = ("granite-13b", "granite-20b")
@@ -25,7 +27,7 @@ def recognises(columns: Collection[str]) -> bool:
 
 
 def read(table: Table, importing: Importing) -> Iterator[Result]:
-    importing.note("assumed IBM's set-up: bf16, 4 accumulation steps, FSDP, FlashAttention, AdamW, LoRA rank 4")
+    importing.note("assumed IBM's set-up: bf16, 4 accumulation steps, FSDP1, FlashAttention, AdamW, LoRA rank 4")
     return importing.each(table, partial(_result, importing))
 
 
@@ -63,6 +65,7 @@ def _result(importing: Importing, row: Row) -> Result:
 
 def _set_up(found: dict[str, str | int | None], version: str | None, importing: Importing) -> dict[str, object]:
     assumed: dict[str, object] = {**_SET_UP, "checkpointing": version != _WITHOUT_CHECKPOINTING}
+    assumed["engine_version"] = _TRANSFORMERS_VERSION
     if version == _WITHOUT_CHECKPOINTING:
         importing.note(f"assumed checkpointing except in {version}, whose speed shows that it had none")
     if found["gpus"] != 1:
