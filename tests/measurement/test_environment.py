@@ -84,7 +84,8 @@ def test_what_cannot_be_measured_is_refused_by_name(case, hardware, named):
 @pytest.mark.parametrize("case_type", [Train, Generate])
 def test_a_new_field_cannot_be_ignored_unnoticed(case_type):
     source = Path(environment.__file__).parents[1]
-    text = "".join(path.read_text() for folder in ("measurement", "sweep") for path in (source / folder).glob("*.py"))
+    folders = ("measurement", "measurement/engines", "sweep")
+    text = "".join(path.read_text() for folder in folders for path in (source / folder).glob("*.py"))
     for name, member in vars(case_type).items():
         if isinstance(member, property) and f"case.{name}" in text:
             text += inspect.getsource(member.fget).replace("self.", "case.")

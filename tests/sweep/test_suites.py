@@ -38,7 +38,7 @@ def test_the_survey_is_broad_and_runs_into_the_edge_of_memory(name, memory_gib):
 def test_a_suite_covers_the_public_table(shared, name):
     def workload(case):
         model = case.model.rpartition("/")[2].removesuffix(".reconstructed.json")
-        return tuple(case.replace(model=model, device=None, host=None).effective().items())
+        return tuple(case.replace(model=model, device=None, host=None, engine_version=None).effective().items())
 
     assert {workload(row.case) for row in read_cases(shared / "cases" / f"{name}.csv")} <= {
         *map(workload, cases_of(name))

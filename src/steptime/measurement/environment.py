@@ -104,11 +104,11 @@ def localise(case: Runnable, hardware: Hardware) -> Runnable:
     fields["device"] = _device_name(case.device, hardware)
     if memory_gb := _memory_gb(case.memory_gb, hardware):
         fields["memory_gb"] = memory_gb
-    localised = type(case)(**fields)
+    engine = "" if isinstance(case, Op) else fields.get("engine", case.engine)
     # Whichever release was asked for, the installed one is what runs.
-    if not isinstance(localised, Op) and (installed := hardware.versions.get(localised.engine)):
-        return localised.replace(engine_version=installed)
-    return localised
+    if version := hardware.versions.get(engine, case.engine_version):
+        fields["engine_version"] = version
+    return type(case)(**fields)
 
 
 def _memory_gb(asked: float | None, hardware: Hardware) -> float | None:
