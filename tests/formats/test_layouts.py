@@ -164,6 +164,15 @@ def test_a_workbook_whose_cells_would_read_as_empty_is_refused(read):
         read(workbook(rows))
 
 
+def test_padded_quotes_and_numbers_as_text(read):
+    assert figures(read('"name","time_us"  \n"a","1"  \n')) == [("a", {"time_us": 1})]
+    assert read('{"avg_latency": "2", "latencies": ["1", "1", "4"]}').results[0].total_ms == 1000
+
+
+def test_a_name_spelt_in_two_ways_is_pointed_out(read):
+    assert "'gemm' and 'GEMM' are kept as different cases" in read("name,time_us\ngemm,1\nGEMM,2").notes[0]
+
+
 def test_a_small_fraction_is_not_bytes(read):
     reading = read("name,peak_memory_bytes\na,14.9\nb,14.9 GB\nc,3000000000.5")
     assert [result.peak_memory_bytes for result in reading.results] == [14.9e9, 3000000000.5]

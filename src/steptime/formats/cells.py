@@ -99,6 +99,11 @@ def keyword(text: str) -> str:
     return unicodedata.normalize("NFKC", text).lower().removesuffix(".")
 
 
+def is_total(name: str) -> bool:
+    """Whether it is what a spreadsheet's last row is called."""
+    return keyword(name).rstrip(":") in ("total", "totals", "sum", "grand total")
+
+
 def parse_flag(text: str) -> bool:
     if (flag := FLAGS.get(keyword(text))) is None:
         raise ValueError("is neither true nor false")

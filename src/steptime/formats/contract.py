@@ -26,7 +26,6 @@ _STATUS_WORDS: dict[str, Status] = {
     **dict.fromkeys(("pass", "passed", "success"), "ok"),
     "fail": "failed",
 }
-_TOTALS = ("total", "totals", "sum", "grand total")
 _SOURCES = get_args(Source)
 _BYTE_METRICS = frozenset(name for name, metric in METRICS.items() if metric.unit == "bytes")
 _TEXTS = ("message", "basis", "run", "commit")
@@ -105,7 +104,7 @@ class _ResultReader:
     def _refuse_total(self, result: Result) -> None:
         """A spreadsheet's last row would pass for a benchmark called Total."""
         is_sum = (math.isclose(value, self._sums[name], rel_tol=1e-3) for name, value in result.metrics.items())
-        if cells.keyword(result.case.name or "").rstrip(":") in _TOTALS and any(is_sum):
+        if cells.is_total(result.case.name or "") and any(is_sum):
             raise SteptimeError("it is the total of the rows above")
         for name, value in result.metrics.items():
             self._sums[name] += value if 0 < value < math.inf else 0

@@ -57,8 +57,9 @@ def parse_timestamp(text: str, order: Order | None) -> str:
     match = _YEAR_LAST.search(text)
     if match and match[2] == "-" and len(match[4]) == 2:
         raise ValueError("could have the year first or last; write it as 2025-01-31")
-    # A bare number may be a spreadsheet's serial day, or seconds since 1970.
-    if len(text) > 100 or text.replace(".", "", 1).isdigit():
+    if text.replace(".", "", 1).isdigit():
+        raise ValueError("is a bare number, such as a spreadsheet's serial day; write it as 2025-01-31 14:30:00")
+    if len(text) > 100:
         raise ValueError(_NOT_A_DATE)
     try:
         # dateutil takes a missing year, month or day from the default, so two defaults show whether one is missing.

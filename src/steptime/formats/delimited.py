@@ -103,7 +103,7 @@ class _Document:
         if not in_bars and '"' not in line and len(line) <= MAX_CELL_CHARACTERS:
             return line.split(header.delimiter), index + 1
         rest: Iterable[str] = map(self.lines.__getitem__, range(index, len(self.lines)))
-        rest = map(headers.unwrap, rest) if header.wrapped else rest
+        rest = map(headers.unwrap if header.wrapped else _without_padding, rest)
         reader = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=True, strict=True)
         try:
             cells = next(reader)
@@ -116,6 +116,12 @@ class _Document:
         if max(map(len, cells), default=0) > MAX_CELL_CHARACTERS and "details" not in header.columns:
             raise SteptimeError(f"{self._path}, line {index + 1}: a cell is over {MAX_CELL_CHARACTERS:,} characters")
         return cells, index + reader.line_num
+
+
+def _without_padding(line: str) -> str:
+    """Spaces after the quote that ends a line, as a terminal's copy leaves, would be a fault to the csv module."""
+    content = line.rstrip(" \r\n")
+    return content + line[len(content) :].lstrip(" ") if content.endswith('"') else line
 
 
 def _layout(header: Header) -> tuple[str, bool, list[str]]:

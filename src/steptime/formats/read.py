@@ -7,6 +7,7 @@ from typing import Protocol
 
 from steptime.formats import columns, contract
 from steptime.formats.cases import check_defaults
+from steptime.formats.cells import keyword
 from steptime.formats.importing import Importing, Skipped, catalogue_name
 from steptime.formats.table import Table
 from steptime.formats.table_file import read_tables
@@ -119,6 +120,7 @@ def stream_results(path: Path, defaults: Mapping[str, object], reading: Reading)
         return
     tables = read_tables(path, _header_score, _EXPECTED)
     places: set[tuple[str, str | None]] = set()
+    names: dict[str, None] = {}
     formats: dict[str, None] = {}
     for table in tables:
         tool = _tool_of(table)
@@ -134,6 +136,8 @@ def stream_results(path: Path, defaults: Mapping[str, object], reading: Reading)
         reading.columns.update(table.columns)
         for result in results:
             places.add((result.case.kind, result.case.device))
+            if result.case.kind == "custom":
+                names[result.case.name or ""] = None
             yield result
     reading.format, reading.rows = " and ".join(formats), importing.rows
     reading.skipped, reading.broken_runs = sorted(importing.skipped), importing.broken_runs
@@ -142,6 +146,7 @@ def stream_results(path: Path, defaults: Mapping[str, object], reading: Reading)
             f"{path} has no usable row; {reading.skipped[0]}" if reading.skipped else f"{path} has no rows"
         )
     _note_unknown_devices(places, importing)
+    _note_similar_names(names, importing)
     if unused := [name for name in importing.defaults if name not in importing.used]:
         importing.note(f"no use was made of {', '.join(unused)}: the file gives its own, or its cases have none")
     reading.notes = list(importing.notes)
@@ -155,6 +160,15 @@ def _tool_of(table: Table) -> Tool:
 
 def _header_score(names: Sequence[str]) -> int:
     return 2 * len(names) if any(tool.recognises(names) for tool in TOOLS) else columns.header_score(names)
+
+
+def _note_similar_names(names: Collection[str], importing: Importing) -> None:
+    """A name typed in two ways would split the runs of one benchmark between two cases."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(keyword(name), name)) != name:
+            importing.note(f"{first!r} and {name!r} are kept as different cases; spell them alike if they are one")
+            return
 
 
 def _note_unknown_devices(places: set[tuple[str, str | None]], importing: Importing) -> None:

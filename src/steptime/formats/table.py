@@ -192,11 +192,12 @@ class Row:
     def numbers(self, column: str, unit: str = "", to: str | None = None) -> list[float]:
         """The numbers of a list; none unless it holds only numbers."""
         values = self.cells.get(column)
-        if not isinstance(values, list) or not all(
-            type(value) in (int, float) and abs(value) < 1e300 for value in values
-        ):
+        try:
+            numbers = [float(value) for value in values] if isinstance(values, list) else []
+        except (TypeError, ValueError, OverflowError):
             return []
-        return [cells.convert(float(value), unit, to or unit) for value in values]
+        is_sound = all(abs(number) < 1e300 for number in numbers)
+        return [cells.convert(number, unit, to or unit) for number in numbers] if is_sound else []
 
     def object(self, column: str) -> "Row":
         """The object in a cell of a JSON document; an empty one if there is none."""

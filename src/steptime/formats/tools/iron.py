@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from functools import partial
 
+from steptime.formats.cells import is_total
 from steptime.formats.importing import Importing, check_possible, imported, present
 from steptime.formats.table import Row, Table
 from steptime.spec.errors import SteptimeError
@@ -46,6 +47,8 @@ def read(table: Table, importing: Importing) -> Iterator[Result]:
 
 def _result(importing: Importing, row: Row, metrics: dict[str, float], repeats: int | None) -> Result:
     row.require("test")
+    if is_total(row.text("test") or "") and "commit" not in row.cells:
+        raise SteptimeError("it is the total of the rows above")
     commit = row.text("commit")
     return imported(
         importing.case("custom", {"name": row.text("test")}),
