@@ -10,7 +10,7 @@ from steptime.spec.models.quantization.modules import Patterns
 _SCALE_BYTES = 2
 
 
-class Rule(NamedTuple):
+class FormatRule(NamedTuple):
     modules: Patterns
     #: None leaves the modules in 16 bits.
     format: WeightFormat | None
@@ -20,13 +20,13 @@ class Scheme(NamedTuple):
     #: For the linear layers that no rule picks. The LM head is quantised only by a rule.
     default: WeightFormat | None
     #: The first that picks a module decides.
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[FormatRule, ...] = ()
     kv_format: str | None = None
 
     def with_rule(self, patterns: Iterable[str], format: WeightFormat | None) -> "Scheme":
         """With a rule that overrides all earlier ones."""
         modules = Patterns(patterns)
-        return self._replace(rules=(Rule(modules, format), *self.rules)) if modules else self
+        return self._replace(rules=(FormatRule(modules, format), *self.rules)) if modules else self
 
     def format_of(self, spellings: Sequence[str], default: WeightFormat | None) -> WeightFormat | None:
         return next((rule.format for rule in self.rules if rule.modules.match(spellings)), default)
