@@ -35,7 +35,7 @@ _MAX_TABLES_OF_A_KIND = 8
 _MAX_NAME = 400
 
 
-class Table(NamedTuple):
+class HtmlTable(NamedTuple):
     title: str
     note: str
     columns: list[str]
@@ -47,7 +47,7 @@ class Table(NamedTuple):
     values: list[list[str | None]]
 
 
-def case_tables(summaries: Sequence[Summary]) -> list[Table]:
+def case_tables(summaries: Sequence[Summary]) -> list[HtmlTable]:
     groups = list(_groups(summaries))
     sizes = [min(len(group), _MAX_ROWS) for _, group in groups]
     # Half of the room is shared equally and half by size.
@@ -71,7 +71,7 @@ def _groups(summaries: Sequence[Summary]) -> Iterator[tuple[str, list[Summary]]]
             yield (f"{title}: {name}" if len(groups) > 1 else title), group
 
 
-def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> Table:
+def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> HtmlTable:
     keys = [summary.key for summary in summaries]
     shared = shared_fields(keys)
     fields = list(dict.fromkeys(field for key in keys for field, _ in key if field not in shared))
@@ -89,7 +89,7 @@ def _table(title: str, summaries: Sequence[Summary], max_bytes: float) -> Table:
     rows = [_row(summary) for summary in kept]
     used = [index for index in range(len(_COLUMNS)) if any(row[index] is not None for row in rows)]
     note = f"Holds {len(rows):,} of {len(summaries):,} cases, the extremes among them; steptime export has them all."
-    return Table(
+    return HtmlTable(
         title=title,
         note=note if len(rows) < len(summaries) else "",
         columns=[_COLUMNS[index] for index in used],
