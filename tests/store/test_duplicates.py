@@ -74,6 +74,10 @@ def test_a_tag_that_became_a_field_is_recognised(tmp_path, run):
     assert store.merge([again], "runs.csv").added == 0
 
 
+def test_learning_a_results_engine_version_does_not_make_it_new(old_store):
+    assert import_results(TABLES / "plain.csv", store=old_store, engine_version="4.45").stored == 0
+
+
 def test_equal_results_of_two_releases_both_count(tmp_path):
     for version in ("0.1", "0.10"):
         table = write(tmp_path / "runs.csv", f"kind,model,engine_version,status\ngenerate,gpt2,{version},oom\n")

@@ -56,7 +56,9 @@ def unstored(connection: sqlite3.Connection, records: Iterable[Record], run: str
             continue
         if record.added_fields:
             original = fingerprint(record.original_outcome, origin)
-            if _kept_as_tags(connection, original, record.added_fields) and claim(original):
+            # An importer may have learnt the version since, and that alone does not make a result another one.
+            only_version = record.added_fields == ("engine_version",)
+            if (only_version or _kept_as_tags(connection, original, record.added_fields)) and claim(original):
                 continue
         yield record
 
