@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from steptime.api.models import ModelSummary, model_families, models
     from steptime.api.plan import plan
     from steptime.api.predict import explain, predict, predict_cases, predict_table, remedies
+    from steptime.api.predict_script import predict_script, predict_step
     from steptime.api.report import report
     from steptime.api.run import run
     from steptime.api.trace import trace
     from steptime.calibration.evaluate import Evaluation
     from steptime.calibration.fit import Calibration
     from steptime.callback import SteptimeCallback
+    from steptime.dryrun.pricing import DryRun
     from steptime.spec.case import Custom, Generate, Op, Serve, Train
     from steptime.spec.device import Device
     from steptime.spec.errors import SteptimeError
@@ -40,6 +42,7 @@ __all__ = [
     "Comparison",
     "Custom",
     "Device",
+    "DryRun",
     "Evaluation",
     "Generate",
     "ModelSummary",
@@ -66,6 +69,8 @@ __all__ = [
     "plan",
     "predict",
     "predict_cases",
+    "predict_script",
+    "predict_step",
     "predict_table",
     "read_config",
     "remedies",
@@ -83,6 +88,9 @@ _HOMES = {
     "explain": "api.predict",
     "predict": "api.predict",
     "predict_cases": "api.predict",
+    "predict_script": "api.predict_script",
+    "predict_step": "api.predict_script",
+    "DryRun": "dryrun.pricing",
     "predict_table": "api.predict",
     "remedies": "api.predict",
     "Device": "spec.device",

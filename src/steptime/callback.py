@@ -1,6 +1,7 @@
 """A Trainer callback that stores the step time and peak memory of a real training run."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ require_extra("measure", "torch", "transformers", "accelerate", "psutil")
 import torch  # noqa: E402
 from transformers import TrainerCallback  # noqa: E402
 
+from steptime.dryrun.recording import DRY_RUN_VARIABLE  # noqa: E402
 from steptime.measurement import environment  # noqa: E402
 from steptime.measurement.observed.peak import PeakMemory  # noqa: E402
 from steptime.measurement.observed.recording import Batch, ObservedStep, observed_result  # noqa: E402
@@ -50,7 +52,8 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
         with self._guard():
             self._detach()
             self.result, self._steps = None, []
-            if state.is_world_process_zero:
+            # A dry run's times mean nothing.
+            if state.is_world_process_zero and DRY_RUN_VARIABLE not in os.environ:
                 self._setup = describe_setup(args, trainer["model"], trainer["optimizer"], self._fields.get("model"))
                 self._memory = PeakMemory(args.device.type, trainer["model"], trainer["optimizer"])
                 # A compiled model would otherwise trace the hook, and recompile as its list grows.

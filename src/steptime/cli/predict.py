@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from steptime.cli import predict_script
 from steptime.cli.config_option import ConfigOption, read_and_report
 from steptime.cli.devices import with_local_gpu
 from steptime.cli.options import (
@@ -91,6 +92,9 @@ def op(
 ) -> None:
     """One call of one operator."""
     _answer(expand(kind="op", op=op, **with_local_gpu(fields)), explain, profile, format)
+
+
+app.command(epilog=predict_script.EXAMPLES)(predict_script.script)
 
 
 @app.command(epilog=examples("predict cases runs.csv --format csv"))

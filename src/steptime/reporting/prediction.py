@@ -42,11 +42,14 @@ def write_answers(
     results: Sequence[Result],
     format: Format,
     explanations: Sequence[Explanation],
-    remedies: Remedies,
+    remedies: Remedies | None,
     *,
     breakdown: bool,
 ) -> None:
-    """A lone answer in a terminal is laid out in full, and needs its explanation. `remedies` are for a lone answer."""
+    """A lone answer in a terminal is laid out in full, and needs its explanation.
+
+    `remedies` are for a lone answer, and None where none were sought.
+    """
     if format in (Format.CSV, Format.JSON):
         rows = [result.row() for result in results]
         for row, explanation in zip(rows, explanations, strict=False):
@@ -61,7 +64,7 @@ def write_answers(
         _write_prediction(results[0], explanations[0])
     else:
         write_results(results, format)
-    if len(results) == 1 and results[0].fits is False:
+    if len(results) == 1 and results[0].fits is False and remedies is not None:
         _write_remedies(remedies, format)
     for number, explanation in enumerate(explanations if breakdown else (), 1):
         print()
@@ -158,7 +161,7 @@ def _explanation_cells(explanation: Explanation) -> Row:
 
 def _title(result: Result) -> Text:
     fields = result.case.effective()
-    subject = printable(str(fields.get("model") or fields["op"]))
+    subject = printable(str(fields.get("model") or fields.get("op") or fields["name"]))
     params = f" ({count(result.params)} parameters)" if result.params else ""
     gpus = f"{result.case.gpus} x " * (result.case.gpus > 1)
     return Text.assemble((subject, "bold"), params, " on ", (f"{gpus}{printable(str(fields['device']))}", "bold"))
