@@ -39,6 +39,8 @@ BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 JOB_TOKENS = 10**6
 # A set-up that breaks a limit even when idle is sized to within this of its idle speed, to show how near it comes.
 _NEAR_IDLE = 1.1
+# A request costs least in the fullest batch, but for the rounding of tiles and waves, which this allows for.
+_ROUNDING_ALLOWANCE = 0.8
 _SEARCHED = ("gpus", "batch", "quantization")
 _SIZES = ("params", "peak_memory_bytes", "reserved_memory_bytes", "kv_tokens", "max_concurrency")
 _LATENCIES = ("ttft_ms", "tpot_ms")
@@ -81,18 +83,38 @@ def _search_sizes(
     layouts = [
         start.replace(gpus=gpus, nodes=nodes, quantization=each) for (gpus, nodes), each in product(sizes, formats)
     ]
-    beaten = False
+    probes = []
     for probe in predict_jobs(list(_prepared(layouts, device, search)), request.profile):
-        if not probe.fits:
+        if probe.fits:
+            search.note_judged(probe.case)
+            probes.append(probe)
+        else:
             search.miss(_with_headroom(probe, device))
-            continue
-        search.note_judged(probe.case)
-        least_ms = probe.metrics["total_ms"]
-        if hopeful := [size for size in batches if not search.beats(_least_cost(probe, device, size, rate), least_ms)]:
-            _search_batches(probe, device, hopeful, rate, search, request.profile)
+
+    def unbeaten(probe: Result, candidates: Sequence[int], least_busy_ms: float = 0) -> list[int]:
+        costs = {batch: _least_cost(probe, device, batch, rate, least_busy_ms) for batch in candidates}
+        return [batch for batch, cost in costs.items() if not search.beats(cost, probe.metrics["total_ms"])]
+
+    hopeful = [(probe, left) for probe in probes if (left := unbeaten(probe, batches))]
+    beaten = len(hopeful) < len(probes)
+    for (probe, left), busy_ms in zip(hopeful, _least_busy_ms(hopeful, device, request.profile), strict=True):
+        if left := unbeaten(probe, left, busy_ms):
+            _search_batches(probe, device, left, rate, search, request.profile)
         else:
             beaten = True
     return beaten or any(map(search.is_fast_enough, search.fitting[seen:]))
+
+
+def _least_busy_ms(layouts: Sequence[tuple[Result, list[int]]], device: Device, profile: Profile) -> list[float]:
+    """For each probe and its batches, the least of a replica's time that one request can take. 0 where unknown."""
+    jobs = []
+    for probe, batches in layouts:
+        held = [batch for batch in batches if batch <= probe.metrics.get("max_concurrency", 0)]
+        jobs.append(prepare(_case(probe).replace(batch=max(held, default=1)), device))
+    return [
+        _ROUNDING_ALLOWANCE * result.metrics["total_ms"] / batch if (batch := _case(result).batch) > 1 else 0
+        for result in predict_jobs(jobs, profile)
+    ]
 
 
 def _job_in_words(rate: float | None) -> str:
@@ -123,12 +145,13 @@ def _prepared(cases: Sequence[Generate], device: Device, search: Search) -> Iter
             search.errors.setdefault(str(case.device), str(error))
 
 
-def _least_cost(probe: Result, device: Device, batch: int, rate: float | None) -> float:
+def _least_cost(probe: Result, device: Device, batch: int, rate: float | None, least_busy_ms: float) -> float:
     """A request takes its FLOPs at the datasheet's best rate, and its place in the batch for as long as when alone."""
     case = _case(probe)
     peak = device.peak_flops(PRECISIONS[case.precision].matmul)
     share = min(1, probe.metrics["mfu"] * peak / max(peak, (device.fp8_tflops or 0) * 1e12))
-    busy_s, hourly = probe.metrics["total_ms"] / 1e3 * max(share, 1 / batch), case.gpus * (case.price or 0)
+    busy_s = max(probe.metrics["total_ms"] * max(share, 1 / batch), least_busy_ms) / 1e3
+    hourly = case.gpus * (case.price or 0)
     return hourly * (ceil(rate * busy_s) if rate else JOB_TOKENS / case.new_tokens * busy_s / 3600)
 
 
