@@ -74,8 +74,8 @@ def _name_model(settings: Settings, config: Any) -> str:
     except SteptimeError as error:
         settings.unmodelled("the model", str(error))
         return str(config.name_or_path or config.model_type)
-    if (entry := catalogue.by_hub_id(str(config.name_or_path))) and load_architecture(entry.name).params == params:
-        return entry.name
+    if (name := catalogue.name_of_hub_id(str(config.name_or_path))) and load_architecture(name).params == params:
+        return name
     # Where it was loaded from, and by which version, must not make one model two.
     volatile = ("_name_or_path", "transformers_version", "use_cache", "architectures")
     text = json.dumps({key: value for key, value in json.loads(text).items() if key not in volatile}, sort_keys=True)
