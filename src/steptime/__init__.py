@@ -4,6 +4,7 @@ Names load on first use, so that importing steptime costs nothing and predicting
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from steptime.spec.version import __version__ as __version__
@@ -120,6 +121,18 @@ _HOMES = {
     "trace": "api.trace",
     "report": "api.report",
 }
+
+
+def _can_measure() -> bool:
+    try:
+        return all(map(find_spec, ("torch", "transformers", "accelerate", "psutil")))
+    except (ImportError, ValueError):
+        return False
+
+
+# `from steptime import *` loads every name in `__all__`, and the callback's base class comes from transformers.
+if not _can_measure():
+    __all__.remove("SteptimeCallback")
 
 
 def __getattr__(name: str) -> object:
