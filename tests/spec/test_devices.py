@@ -304,6 +304,7 @@ def test_a_users_file(tmp_path):
         (OWN.replace("= 960", "= nan"), "memory_gbps cannot be nan"),
         (OWN.replace("= 960", "= true"), "memory_gbps cannot be True"),
         (OWN.replace("ada", "hoper"), r"Did you mean hopper\?"),
+        (OWN.replace("ada", "\uff41\uff44\uff41"), r"Did you mean ada\?"),
         (OWN + "version = 2\n", "upgrade steptime"),
         (OWN + 'version = "1"\n', "version cannot be '1'; write version = 1"),
         ("sms = " + "[" * 2000, "not valid TOML"),

@@ -1,6 +1,7 @@
 """How devices and their generations are spelt, and what to say about a name that we do not know."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Literal
@@ -48,7 +49,7 @@ def misspelt_generation(generation: str) -> str | None:
     series = {known.rstrip("0123456789") for known in VENDORS}
     if generation in VENDORS or re.sub(r"(?<=[a-z])\d[\d.]*$", "", generation) in series:
         return None
-    return next(iter(get_close_matches(generation, VENDORS, n=1, cutoff=0.8)), None)
+    return next(iter(get_close_matches(unicodedata.normalize("NFKC", generation), VENDORS, n=1, cutoff=0.8)), None)
 
 
 def unknown_device(name: str, known: Mapping[str, Iterable[str]]) -> SteptimeError:
