@@ -16,7 +16,7 @@ import numpy as np
 
 from steptime import Generate
 from steptime.api.predict import predict, predict_cases
-from steptime.graph.generate import lower_generate
+from steptime.graph.workloads.generate import lower_generate
 from steptime.spec.device import load_device
 from steptime.spec.models.load import load_architecture
 

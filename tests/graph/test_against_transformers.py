@@ -5,11 +5,9 @@ from collections import Counter
 import pytest
 
 from steptime import Train
-from steptime.graph.lengths import lengths_of
-from steptime.graph.micro_step import trace_micro_step
-from steptime.graph.sharding import layout_of
-from steptime.graph.train import setup_of
-from steptime.graph.weights import linear_modules, weigh
+from steptime.graph.batch import Batch
+from steptime.graph.weights import linear_modules
+from steptime.graph.workloads.train.run import training_run
 from steptime.ops.gemm import Gemm
 from steptime.prediction.job import prepare
 
@@ -36,8 +34,8 @@ def small_case(config_file, family, **fields):
     return Train(model=model, device="h100-sxm", **shape | fields)
 
 
-def setup_for(job):
-    return setup_of(job.case, job.architecture, job.device, layout_of(job.case), lengths_of(job.case))
+def run_of(job):
+    return training_run(job.case, job.architecture, job.device)
 
 
 def linear_gemms(job, *, replay_tail=False):
@@ -50,10 +48,9 @@ def linear_gemms(job, *, replay_tail=False):
 
 
 def saved_bytes(job):
-    step = trace_micro_step(job.architecture, setup_for(job), "plain")
-    per_logit = 4 + step.setup.size * (job.architecture.logits == "softcap")
-    in_loss = step.setup.tokens * job.architecture.vocab * per_logit
-    return sum(tape.layers * tape.saved_bytes for tape in step.layers) + step.head.tape.saved_bytes + in_loss
+    traced, batch = run_of(job).pass_over(job.case.seq, masked=False), Batch.of(job.case.batch, job.case.seq)
+    per_logit = 4 + traced.setup.size * (job.architecture.logits == "softcap")
+    return (traced.saved + traced.ends_saved).at(batch) + batch.tokens * job.architecture.vocab * per_logit
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -62,11 +59,11 @@ def test_saved_bytes_and_trainable_parameters(oracle, config_file, family, varia
     if (family, variant) == ("llama4_text", "lora"):
         pytest.skip("peft cannot wrap Llama 4's router, which all-linear includes")
     job = prepare(small_case(config_file, family, **VARIANTS[variant]))
-    real, setup = oracle.one_pass(job.case), setup_for(job)
+    real = oracle.one_pass(job.case)
 
     # The graph leaves out what does not grow with the model: token ids, and the rotary tables that layers share.
     assert saved_bytes(job) == pytest.approx(real.saved_bytes, rel=0.05 if family in APPROXIMATE else 0.012)
-    assert weigh(job.architecture, setup.weight_dtype, setup.adapters, False).trainable_params == real.trainable
+    assert run_of(job).weights.trainable_params == real.trainable
     if variant != "lora" or family in DENSE:
         assert linear_gemms(job) == real.gemms
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from steptime import Generate, Train
-from steptime.graph.inference import native, tokenwise
+from steptime.graph.engines import native
 from steptime.ops.gemm import Gemm
 from steptime.prediction.job import prepare
 from steptime.spec.models.load import load_config
@@ -82,4 +82,4 @@ def test_weights_and_cache_agree_with_the_native_decoder(config_file, quantizati
 def test_the_graph_knows_the_native_decoders_limits():
     from steptime.runtime.native import config, decoder
 
-    assert (native.FAMILIES, tokenwise.NATIVE_GEMV_ROWS) == (config.FAMILIES, decoder.GEMV_ROWS)
+    assert (native.FAMILIES, native.GEMV_ROWS) == (config.FAMILIES, decoder.GEMV_ROWS)

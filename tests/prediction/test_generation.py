@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from steptime import Generate, SteptimeError
 from steptime.api.predict import explain, predict, predict_cases, remedies
-from steptime.graph.inference.shard import splits_over
+from steptime.graph.shard import splits_over
 from steptime.prediction.job import prepare
 from steptime.spec.device import load_device
 from steptime.spec.models.catalogue import catalogue_names

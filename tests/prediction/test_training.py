@@ -247,12 +247,13 @@ def test_experts_are_launched_one_by_one_where_torch_has_no_grouped_kernel(devic
     assert sum(launch.calls for launch in launches) == 48 * 2 * kernels
 
 
-def test_a_crowded_fsdp_step_says_why_it_is_slow():
-    crowded = {"device": "h100-sxm", "gpus": 2, "checkpointing": True, "precision": "mixed-bf16"}
-    assert "allocator's cache" in predict(**crowded).warnings[0]
-    assert not predict(**crowded | {"gpus": 4}).warnings
-    assert predict(**crowded, host="ibm-ado").step_ms > 1.3 * predict(**crowded, sharding="zero3").step_ms
-    assert predict(**crowded).step_ms < 1.1 * predict(**crowded, sharding="zero3").step_ms
+def test_fsdp_is_crowded_only_on_the_host_that_showed_it():
+    # 8B parameters at 14 bytes each fill 65% of two 80 GB cards, and at 16 bytes 75%.
+    crowded = {"device": "a100-sxm-80gb", "gpus": 2, "checkpointing": True, "precision": "mixed-bf16"}
+    assert "allocator's cache" in predict(**crowded, host="ibm-ado").warnings[0]
+    assert not predict(**crowded | {"gpus": 4}, host="ibm-ado").warnings
+    assert not predict(**crowded).warnings
+    assert predict(**crowded).step_ms == pytest.approx(predict(**crowded, sharding="zero3").step_ms, rel=0.05)
 
 
 @pytest.mark.parametrize(("device", "relative"), [("h200-sxm", "h100-sxm"), ("gb200", "b200"), ("b300", "b200")])

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from steptime import SteptimeError
-from steptime.graph.inference.cache import request_cache
-from steptime.graph.inference.replica import replica_of
+from steptime.graph.workloads.generate import replica_of
 from steptime.spec.blocks import Attention, Experts
 from steptime.spec.case import Generate
 from steptime.spec.device import load_device
@@ -128,7 +127,7 @@ def test_the_cache_after_a_prompt_matches(family, changes):
     theirs = next(value for value in output.values() if isinstance(value, transformers.Cache))
     architecture = architecture_from_config(fields)
     case = Generate(model=family, engine="transformers", precision="fp32")
-    ours = request_cache(replica_of(case, architecture, load_device("h100-sxm")))
+    ours = replica_of(case, architecture, load_device("h100-sxm")).request
     # Between steps, a sliding layer leaves room in its window for the next token.
     assert ours.bytes_at(length, beyond_window=-1) == held_bytes(theirs.layers, set())
 

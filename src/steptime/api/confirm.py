@@ -3,17 +3,16 @@
 import shlex
 from collections.abc import Mapping
 
+from steptime.graph.engines import generate_engine
 from steptime.measurement.environment import Hardware
 from steptime.measurement.support import refusals
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
-from steptime.spec.models.load import hub_id_of
 from steptime.spec.result import cell_text
 
 # These size or label the job, and change nothing about a step.
 _NOT_MEASURED = ("kind", "model", "name", "price", "tokens", "samples", "epochs")
-_VLLM_RESULT = "latency.json"
 
 
 def confirmation(case: Case) -> tuple[list[str], list[str]]:
@@ -29,20 +28,8 @@ def confirmation(case: Case) -> tuple[list[str], list[str]]:
 
 def _for_server(case: Generate) -> tuple[list[str], list[str]]:
     commands, remarks = [], [f"`steptime measure` does not run {case.engine}, so its own benchmark is the real check."]
-    if case.engine == "vllm":
-        flags = {"input-len": case.prompt, "output-len": case.new_tokens, "batch-size": case.batch}
-        flags |= {"tensor-parallel-size": case.gpus, "max-model-len": case.max_len or case.prompt + case.new_tokens}
-        options: dict[str, object] = {"gpu-memory-utilization": case.memory_utilization, "output-json": _VLLM_RESULT}
-        if case.kv_dtype == "fp8":
-            options["kv-cache-dtype"] = "fp8"
-        model = hub_id_of(case.model) or case.model
-        if model.endswith(".json"):
-            model = "YOUR_CHECKPOINT"
-        if case.quantization == "fp8":
-            options["quantization"] = "fp8"
-        elif case.quantization in ("int8", "int4"):
-            model = f"YOUR_{case.quantization.upper()}_CHECKPOINT"
-        commands.append(_command("vllm bench latency --model", model, flags | options))
+    if words := generate_engine(case.engine).benchmark_command(case):
+        commands.append(shlex.join(words))
     if not _refusal(stand_in := case.replace(engine="transformers")):
         commands.append(_command("steptime measure generate", case.model, _flags(stand_in)))
         remarks.append("The measure command runs the same batch on transformers, which is slower.")

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from steptime.graph.inference.cache import request_cache
-from steptime.graph.inference.replica import whole_replica
+from steptime.graph.cache import request_cache
+from steptime.graph.setup import FUSED_DECODER, PassSetup
 from steptime.spec.models.catalogue import catalogue_names
 from steptime.spec.models.families.registry import FAMILIES, RENAMED
 from steptime.spec.models.load import hub_id_of, load_architecture
 from steptime.spec.models.multimodal import MULTIMODAL
+
+_SERVED_IN_BF16 = PassSetup(FUSED_DECODER._replace(cache="paged"), "bf16", "bf16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def model_families() -> list[str]:
 
 def _summarise(name: str) -> ModelSummary:
     model = load_architecture(name)
-    cache = request_cache(whole_replica(model))
+    cache = request_cache(model, _SERVED_IN_BF16)
     return ModelSummary(
         name=name,
         family=model.family,

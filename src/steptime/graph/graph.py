@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+from steptime.graph.verdict import Verdict
 from steptime.ops.operator import Operator
 
 #: Units of host work, keyed by the host constant that prices one unit in microseconds.
@@ -17,6 +18,17 @@ class Launch(NamedTuple):
     role: str
     #: Launches in one run of the stage, over all the layers that it stands for.
     calls: float = 1
+
+
+class Ramp(NamedTuple):
+    """A stage's blocking work grows from none to all as `level` climbs through a range that the profile holds."""
+
+    level: float
+    #: The constants that hold the range's start and its width.
+    start: str
+    width: str
+    #: Shown when the stage takes any time.
+    warning: str
 
 
 class Stage(NamedTuple):
@@ -38,6 +50,7 @@ class Stage(NamedTuple):
     scaled_by: str | None = None
     #: The host can start on this stage while the device is still running the one before.
     queued_early: bool = False
+    ramp: Ramp | None = None
 
 
 class Memory(NamedTuple):
@@ -66,3 +79,7 @@ class Graph(NamedTuple):
     assumptions: tuple[str, ...] = ()
     #: Assumptions that can make the answer badly wrong, so they are shown unasked.
     warnings: tuple[str, ...] = ()
+    #: Set by an engine that manages the device's memory itself. Otherwise torch's allocator decides.
+    verdict: Verdict | None = None
+    #: The fastest format that its matmuls use, where that is not the precision's. MFU is against its peak.
+    fastest_matmul: str | None = None

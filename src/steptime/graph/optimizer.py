@@ -61,6 +61,7 @@ def lower_update(case: Train, weights: Weights, shards: int) -> Update:
     calls = recipe.kernels * (weights.trainable_tensors if recipe.per_tensor else 1)
     traffic = params * (recipe.traffic * size + 2 * recipe.fixed_state_bytes)
     launches = [Launch(Stream(traffic / calls, new_share=0), "optimizer", calls)]
+    master_bytes = params * 4 if master else 0
     if master:
         # Gradients are cast up before the step, and weights down after it.
         launches.append(Launch(Stream(params * (4 + weights.trainable_size), "strided"), "optimizer", 2))
@@ -74,7 +75,7 @@ def lower_update(case: Train, weights: Weights, shards: int) -> Update:
     }
     stage = Stage("optimizer", launches, queued=queued, scaled_by="optimizer_factor", queued_early=True)
     paged = state if case.optimizer == "paged-adamw-8bit" else 0
-    return Update(stage, state - paged + params * 4 * master, scratch, paged)
+    return Update(stage, state - paged + master_bytes, scratch, paged)
 
 
 def _on_host(case: Train, recipe: _Recipe, weights: Weights, params: float) -> Update:

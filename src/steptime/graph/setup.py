@@ -1,12 +1,60 @@
-"""How transformers runs one pass: the shapes, formats and kernels that every block is traced with."""
+"""How an engine runs a pass: the kernels and formats that every block is traced with. It holds no batch size."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
+from steptime.graph.parallel import ONE_GPU, Parallelism
+from steptime.graph.storage import UNQUANTIZED, Storage
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Attention
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 from steptime.spec.errors import SteptimeError
+
+#: eager: one kernel for each torch operator. compiled: as torch.compile fuses them. fused: one hand-written kernel.
+Fusion = Literal["eager", "compiled", "fused"]
+
+
+class Kernels(NamedTuple):
+    """An engine's choices. The defaults are those of eager transformers."""
+
+    norm: Fusion = "eager"
+    rope: Fusion = "eager"
+    activation: Fusion = "eager"
+    #: Casts, dropout, adapters' arithmetic, residual adds and the loss join their neighbours' kernels.
+    compiled: bool = False
+    #: The residual is added inside the next block's norm.
+    residual_in_norm: bool = False
+    #: Projections of one input, such as q, k and v, are one matmul.
+    joins_projections: bool = False
+    #: A bias is added by a kernel of its own, not by the matmul.
+    separate_bias: bool = False
+    #: flash (FlashAttention's own interface), sdpa or eager; or with an in-place cache, `FusedAttention.kernel`.
+    attention: str = "sdpa"
+    #: The device has a fused kernel for grouped-query attention in this format.
+    has_flash: bool = True
+    #: growing: copied whole at each step. static: written in place and read whole, under a mask. contiguous and paged:
+    #: attention reads just what it needs in place, and the paged kernel writes the new keys too.
+    cache: Literal["none", "growing", "static", "contiguous", "paged"] = "none"
+    #: looped: a matmul for each expert. grouped: one for all, between torch's gathers. fused: the kernel gathers too.
+    experts: Literal["looped", "grouped", "fused"] = "grouped"
+    #: Kernels on a few values each in one pass: positions, rotary tables, labels or stopping criteria.
+    bookkeeping: int = 0
+    #: Passes over the fp32 logits to choose the next tokens.
+    sampling: int = 0
+    #: `Collective.library` for the sums of tensor parallelism.
+    all_reduce: str = "nccl"
+
+    @property
+    def reads_cache_in_place(self) -> bool:
+        return self.cache in ("contiguous", "paged")
+
+    def under_compile(self) -> "Kernels":
+        return self._replace(norm="compiled", rope="compiled", activation="compiled", compiled=True)
+
+
+#: What inference engines share: every norm, rotation, activation and layer of experts is one kernel.
+FUSED_DECODER = Kernels(norm="fused", rope="fused", activation="fused", joins_projections=True, experts="fused")
 
 
 class Adapters(NamedTuple):
@@ -19,39 +67,27 @@ class Adapters(NamedTuple):
     routers: bool = False
 
 
-class Setup(NamedTuple):
-    batch: int
-    q_len: int
-    kv_len: int
+class PassSetup(NamedTuple):
+    kernels: Kernels
     #: The format of matmul outputs.
     dtype: str
     #: The format that linear layers multiply in.
     matmul: str
     #: The format of unquantised weights and of the residual stream. Wider than `dtype` means autocast.
     weight_dtype: str
-    #: flash (FlashAttention's own interface), sdpa or eager.
-    attention: str = "sdpa"
-    #: The device has a fused kernel for grouped-query attention in `dtype`.
-    has_flash: bool = True
-    #: The device multiplies all experts in one kernel. Elsewhere torch launches one for each.
-    has_grouped_mm: bool = True
-    #: Padding or packing makes the model build an attention mask.
+    storage: Storage = UNQUANTIZED
+    parallel: Parallelism = ONE_GPU
+    kv_dtype: str = "bf16"
+    #: Padding, packing or a static cache makes the model build an attention mask.
     masked: bool = False
-    #: Keys that a packed sample's queries reach, when that is less than the row.
-    sample_len: int | None = None
-    compiled: bool = False
-    #: Dropout is on, and the backward pass is traced.
+    #: The longest sliding window that the sequences fill, or 0. SDPA needs a mask for those up to it.
+    filled_window: int = 0
+    #: Dropout is on, and autograd saves tensors.
     training: bool = False
     trains_weights: bool = False
     adapters: Adapters | None = None
     #: Adapters multiply in `dtype` however they are stored.
     autocast: bool = False
-    #: The layers' linear weights are NF4, and bitsandbytes unpacks them for each use.
-    quantized: bool = False
-
-    @property
-    def tokens(self) -> int:
-        return self.batch * self.q_len
 
     @property
     def size(self) -> float:
@@ -77,13 +113,30 @@ def has_flash(device: Device, dtype: str) -> bool:
     return device.type != "gpu" or (dtype != "fp32" and device.supports("bf16"))
 
 
-def lacks_sdpa(architecture: Architecture) -> bool:
-    """SDPA can express neither attention sinks (gpt-oss) nor a soft cap on the scores (Gemma 2)."""
-    mixers = (layer.mixer for layer, _ in architecture.layers)
-    return any(isinstance(mixer, Attention) and (mixer.sinks or mixer.softcap) for mixer in mixers)
-
-
 def check_flash(device: Device, dtype: str) -> None:
     if not has_flash(device, dtype):
         cause = "needs a 16-bit precision" if device.supports("bf16") else f"does not run on {device.name}"
         raise SteptimeError(f"flash attention {cause}; use attention sdpa")
+
+
+@lru_cache(maxsize=256)
+def lacks_sdpa(architecture: Architecture) -> bool:
+    """SDPA can express neither attention sinks (gpt-oss) nor a soft cap on the scores (Gemma 2)."""
+    return any(block.sinks or block.softcap for block in attention_blocks(architecture))
+
+
+def filled_window(architecture: Architecture, kv_len: int) -> int:
+    """The longest of the model's sliding windows that `kv_len` keys fill, or 0."""
+    for window in _windows(architecture):
+        if window <= kv_len:
+            return window
+    return 0
+
+
+def attention_blocks(architecture: Architecture) -> list[Attention]:
+    return [layer.mixer for layer, _ in architecture.layers if isinstance(layer.mixer, Attention)]
+
+
+@lru_cache(maxsize=256)
+def _windows(architecture: Architecture) -> list[int]:
+    return sorted({block.window for block in attention_blocks(architecture) if block.window}, reverse=True)

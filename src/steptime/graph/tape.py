@@ -1,83 +1,109 @@
-"""Records what a stretch of the model launches, forward and backward, and what autograd keeps for it."""
+"""What blocks write to: the kernels that they launch, forward and backward, and what autograd keeps for them.
 
+A tape describes one token. `launches.py` and `footprint.py` then size it for a batch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVarTuple
+
+from steptime.graph.batch import Batch
+from steptime.graph.footprint import Bytes, Footprint
 from steptime.graph.graph import Launch
-from steptime.graph.setup import Setup
-from steptime.ops.operator import Operator
+from steptime.graph.launches import Deferred, Recorded, TokenStream
+from steptime.graph.setup import PassSetup
+from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Access, Stream
 
-#: Kernels that pass over a tensor, as (bytes moved for each element by one kernel, access, kernels).
-Pass = tuple[float, Access, int]
-Passes = tuple[Pass, ...]
-#: Kernels on a few values each, which cost only their launch.
-TINY = Stream(1024.0)
-# Twice as fast as a named tuple's own constructor, and these are most of what lowering does.
-_build = tuple.__new__
+Arguments = TypeVarTuple("Arguments")
+# A kernel on a few values, which costs only its launch.
+_TINY_BYTES = 1024.0
+
+
+class KernelRow(NamedTuple):
+    """A memory-bound kernel, with the bytes that it reads and writes for each element."""
+
+    name: str
+    reads: float = 0
+    writes: float = 0
+    access: Access = "contiguous"
+    calls: int = 1
+
+
+def stream_launches(role: str, elements: float, *rows: KernelRow) -> list[Launch]:
+    """For a tensor of known size."""
+    return [Launch(Stream(moved * elements, access), role, calls) for moved, access, calls in _by_access(rows)]
+
+
+def _by_access(rows: Iterable[KernelRow]) -> Iterator[tuple[float, Access, int]]:
+    """Kernels on one tensor with one access pattern are priced at their mean size, which saves pricing each."""
+    totals: dict[Access, tuple[float, int]] = {}
+    for row in rows:
+        moved, calls = totals.get(row.access, (0, 0))
+        totals[row.access] = moved + (row.reads + row.writes) * row.calls, calls + row.calls
+    return ((moved / calls, access, calls) for access, (moved, calls) in totals.items() if calls)
+
+
+class Recorder:
+    """One direction of a tape."""
+
+    def __init__(self, layers: float) -> None:
+        self._layers = layers
+        self.records: list[Recorded] = []
+
+    def record(self, role: str, work: Gemm | TokenStream | Deferred, calls: float = 1) -> None:
+        if calls:
+            self.records.append(Recorded(work, role, calls * self._layers))
+
+    def streams(self, role: str, token_elements: float, *rows: KernelRow, fixed_elements: float = 0) -> None:
+        for moved, access, calls in _by_access(rows):
+            self.record(role, TokenStream(moved * token_elements, moved * fixed_elements, access), calls)
+
+    def on_weights(self, role: str, elements: float, *rows: KernelRow) -> None:
+        self.streams(role, 0, *rows, fixed_elements=elements)
+
+    def tiny(self, role: str, calls: float) -> None:
+        self.record(role, TokenStream(0, _TINY_BYTES), calls)
+
+    def by_tokens(self, function: Callable[[float, *Arguments], Iterable[Launch]], *arguments: *Arguments) -> None:
+        """For launches that depend on the number of tokens, but not in proportion. Arguments must be hashable."""
+        self.record("", Deferred(function, arguments, by_tokens=True))
+
+    def by_batch(self, function: Callable[[Batch, *Arguments], Iterable[Launch]], *arguments: *Arguments) -> None:
+        """For launches that depend on the sequences' lengths."""
+        self.record("", Deferred(function, arguments, by_tokens=False))
 
 
 class Tape:
-    """Blocks write to it in forward order. It stands for `layers` equal layers; its bytes are those of one."""
+    """Blocks write to it in forward order. It stands for `layers` equal layers; its footprint is that of one."""
 
-    def __init__(self, setup: Setup, layers: int = 1) -> None:
-        self.setup = setup
-        self.layers = layers
-        self.tokens = setup.tokens
-        self.size = setup.size
-        self.weight_size = setup.weight_size
-        self.forward: list[Launch] = []
-        self.backward: list[Launch] = []
-        #: `forward[:replayed]` reproduces every saved tensor, so a checkpoint can stop there.
+    def __init__(self, setup: PassSetup, layers: float = 1) -> None:
+        self.setup, self.kernels, self.layers = setup, setup.kernels, layers
+        self.size, self.weight_size = setup.size, setup.weight_size
+        self.forward, self.backward = Recorder(layers), Recorder(layers)
+        self.footprint = Footprint()
+        #: `forward.records[:replayed]` reproduces every saved tensor, so a checkpoint can stop there.
         self.replayed = 0
-        self.saved_bytes = 0.0
-        #: The part of `saved_bytes` that is autocast's copy of trainable weights, cached for the whole forward pass.
-        self.cast_bytes = 0.0
-        self.gradient_bytes = 0.0
-        #: The most that is live at once without autograd, the residual stream aside.
-        self.inference_peak_bytes = 0.0
-        #: The most activations and scratch that are live at once in the backward pass.
-        self.backward_peak_bytes = 0.0
-        #: Tensors of sibling branches, or their gradients, that wait while the current step runs.
-        self.waiting_bytes = 0.0
-        self._peak_less_gradients = 0.0
+        #: Quantised matmuls in one layer, for engines that wrap each in Python.
+        self.quantized_matmuls = 0
 
-    def launch(self, role: str, op: Operator, calls: float = 1) -> None:
-        self.forward.append(_build(Launch, (op, role, calls * self.layers)))
+    def both(self, role: str, token_elements: float, *rows: KernelRow) -> None:
+        """Kernels whose backward pass moves the same bytes."""
+        self.forward.streams(role, token_elements, *rows)
+        self.backward.streams(role, token_elements, *rows)
 
-    def launch_backward(self, role: str, op: Operator, calls: float = 1) -> None:
-        if self.setup.training:
-            self.backward.append(_build(Launch, (op, role, calls * self.layers)))
-
-    def streams(self, role: str, elements: float, forward: Passes, backward: Passes = ()) -> None:
-        layers = self.layers
-        for moved, access, calls in forward:
-            if calls:
-                self.forward.append(
-                    _build(Launch, (_build(Stream, (moved * elements, access, 0.0, 0.5)), role, calls * layers))
-                )
-        for moved, access, calls in backward if self.setup.training else ():
-            if calls:
-                self.backward.append(
-                    _build(Launch, (_build(Stream, (moved * elements, access, 0.0, 0.5)), role, calls * layers))
-                )
-
-    def hold(self, *, saved: float = 0, live: float = 0, scratch: float = 0, gradient: float = 0) -> None:
-        """Account for one step's memory.
+    def hold(
+        self, *, saved: float | Bytes = 0, live: float | Bytes = 0, scratch: float | Bytes = 0, gradient: float = 0
+    ) -> None:
+        """Account for one step's memory. A bare size is for each token, except `gradient`, which is in bytes.
 
         `saved` is newly kept for the backward pass, `live` is all that the step touches without autograd, `scratch`
         is what its backward needs beside saved tensors, and `gradient` is the weight gradient that it produces.
         """
-        if saved:
-            self.saved_bytes += saved
-            self.replayed = len(self.forward)
-        if live + self.waiting_bytes > self.inference_peak_bytes:
-            self.inference_peak_bytes = live + self.waiting_bytes
-        peak = self.saved_bytes + self.waiting_bytes + scratch
-        if peak + gradient > self.backward_peak_bytes:
-            self.backward_peak_bytes = peak + gradient
-        if peak - self.gradient_bytes > self._peak_less_gradients:
-            self._peak_less_gradients = peak - self.gradient_bytes
-        self.gradient_bytes += gradient
+        saved, live, scratch = (size if isinstance(size, Bytes) else Bytes(size) for size in (saved, live, scratch))
+        if saved != Bytes():
+            self.needed_for_backward()
+        self.footprint.add(saved, live, scratch, gradient)
 
-    @property
-    def growing_peak_bytes(self) -> float:
-        """The backward peak when the weight gradients are new, and so stay as they appear."""
-        return self._peak_less_gradients + self.gradient_bytes
+    def needed_for_backward(self) -> None:
+        """A checkpoint must replay everything recorded so far."""
+        self.replayed = len(self.forward.records)

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from steptime.graph.quirks import quirks_of
-from steptime.graph.setup import Adapters
+from steptime.graph.setup import Adapters, PassSetup
+from steptime.graph.storage import weights_in
 from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Experts, LatentAttention, Linear
 from steptime.spec.dtypes import DTYPE_BYTES
@@ -39,6 +40,10 @@ class Weights(NamedTuple):
     #: About how many nn.Modules make up the model.
     modules: int
 
+    @property
+    def gradient_bytes(self) -> float:
+        return self.trainable_params * self.trainable_size
+
 
 def linear_modules(layer: Layer) -> Iterator[Linear]:
     """The layer's nn.Linear modules, which peft can adapt and bitsandbytes can quantise."""
@@ -69,16 +74,18 @@ def adapters_of(architecture: Architecture, lora_targets: str, rank: int, dropou
 
 
 @lru_cache(maxsize=256)
-def weigh(architecture: Architecture, weight_dtype: str, adapters: Adapters | None, quantized: bool) -> Weights:
-    size = DTYPE_BYTES[weight_dtype]
+def weigh(architecture: Architecture, setup: PassSetup) -> Weights:
+    size, adapters, quantized = setup.weight_size, setup.adapters, setup.storage.format
     trainable_size = DTYPE_BYTES[adapters.dtype] if adapters else size
     layers, expert_params, norm_tensors = [], 0, architecture.norm_params // architecture.hidden
     largest, modules = 0 if adapters else architecture.vocab * architecture.hidden, 0
     for layer, count in architecture.layers:
         linears, params = list(linear_modules(layer)), architecture.layer_params(layer)
         routed = _routed_params(layer)
-        packed = (sum(linear.inputs * linear.outputs for linear in linears) + routed) * quantized
-        stored = packed * DTYPE_BYTES["nf4"] + (params - packed) * size
+        stored = params * size
+        if quantized:
+            stored += (weights_in(linears) + routed) * (DTYPE_BYTES[quantized] - size)
+            expert_params += count * routed
         tensors = sum(1 + linear.bias for linear in linears) + layer.norms * norm_tensors + 3 * bool(routed)
         modules += count * (len(linears) + layer.norms + _LAYER_MODULES)
         if adapters:
@@ -90,9 +97,9 @@ def weigh(architecture: Architecture, weight_dtype: str, adapters: Adapters | No
             sizes = [*(linear.params for linear in linears), routed * 2 // 3]
             layers.append(Unit(count, stored, params, tensors, tensors))
         largest = max([largest, *sizes])
-        expert_params += count * routed * quantized
-    trains = adapters is None
-    outer = Unit(1, architecture.outer_params * size, architecture.outer_params * trains, 3 * trains, 3)
+    outer = Unit(1, architecture.outer_params * size, trainable_params=0, trainable_tensors=0, tensors=3)
+    if not adapters:
+        outer = outer._replace(trainable_params=architecture.outer_params, trainable_tensors=outer.tensors)
     units = (outer, *layers)
     return Weights(
         outer,
@@ -119,4 +126,4 @@ def _routed_params(layer: Layer) -> int:
     block = layer.feed_forward
     if not isinstance(block, Experts):
         return 0
-    return block.count * sum(linear.inputs * linear.outputs for linear in block.expert.linears)
+    return block.count * weights_in(block.expert.linears)

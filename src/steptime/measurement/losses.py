@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from steptime.graph.head import LOSS_CHUNK_TOKENS
+from steptime.graph.blocks.loss import LOSS_CHUNK_TOKENS
 
 _IGNORED = -100
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
-from steptime.graph.lengths import lengths_of
-from steptime.graph.sharding import layout_of
+from steptime.graph.engines import train_engine
+from steptime.graph.workloads.train.lengths import lengths_of
 from steptime.measurement import models, ranks
 from steptime.measurement.environment import torch_device
 from steptime.measurement.flash import register_unmasked
@@ -113,7 +113,9 @@ class TrainStep:
 
     def _micro_step(self, batch: dict[str, Tensor], last: bool) -> Tensor:
         if hasattr(self._objective, "set_requires_gradient_sync"):
-            self._objective.set_requires_gradient_sync(last or layout_of(self.case).reduces_always)
+            self._objective.set_requires_gradient_sync(
+                last or train_engine(self.case.engine).scheme(self.case).reduces_always
+            )
         with nullcontext() if last else getattr(self._objective, "no_sync", nullcontext)():
             with self._forward_context():
                 outputs: tuple[Tensor, ...] = self._objective(**batch)

@@ -8,7 +8,7 @@ from steptime.spec.dtypes import DTYPE_BYTES
 class Gemm(NamedTuple):
     """`batch` products of [m, k] by [k, n] in one kernel, each with its own operands."""
 
-    m: int
+    m: float
     n: int
     k: int
     dtype: str
@@ -16,6 +16,8 @@ class Gemm(NamedTuple):
     batch: int = 1
     #: Set when the [k, n] operand is stored quantised and unpacked inside the kernel.
     weight_dtype: str | None = None
+    #: The products are those of routed experts, whose rows differ and average `m`.
+    uneven: bool = False
 
     @property
     def flops(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from math import ceil, inf
 
-from steptime.graph.inference.server import EARLIER_WAVES
+from steptime.graph.workloads.generate import EARLIER_WAVES
 from steptime.planning.frontier import Search
 from steptime.planning.limits import Limits, excess
 from steptime.planning.plan import Plan

@@ -8,7 +8,7 @@ from steptime.graph.graph import Launch
 from steptime.ops.collective import Collective, HostCopy
 from steptime.prediction.cost.table import KernelTable
 from steptime.prediction.job import Job
-from steptime.prediction.memory import overhead_parts
+from steptime.prediction.memory import verdict
 from steptime.prediction.profile import Profile
 from steptime.prediction.timeline import Timeline, timer_of
 
@@ -65,7 +65,7 @@ def explain_job(job: Job, profile: Profile) -> Explanation:
     return Explanation(
         tuple(part for part in parts if part.time_us > 0),
         dict(memory.parts),
-        overhead_parts(job),
+        verdict(job).overhead,
         memory.moment,
         job.device.memory_bytes,
         job.graph.assumptions,

@@ -1,4 +1,4 @@
-"""The constants of the machine and software that drive a training step."""
+"""The constants of the machine and software that drive a step, whatever the engine."""
 
 from steptime.spec.constant import Constant
 
@@ -19,6 +19,11 @@ CONSTANTS = (
         "To free and regain the allocator's cache when FSDP is short.",
         quirk=True,
     ),
+    Constant("crowded_share", "share", 0.65, 0.02, "host", "Of the GPU, the long-lived tensors at which that begins."),
+    Constant("crowded_width_share", "share", 0.1, 0.1, "host", "How much more it takes to happen in every step."),
+    # Kernel benchmarks replay one kernel with warm caches. This prior is what a real step's mix of kernels adds, fitted
+    # to the vLLM and SGLang servers in aiconfigurator's silicon sample.
+    Constant("graph_kernel_us", "us", 1.5, 0.7, "host", "For each kernel of a decode step in a CUDA graph."),
     Constant(
         "slowest_gpu_ratio", "ratio", 1.02, 0.02, "host", "Kernel time on the slowest of several GPUs against one."
     ),

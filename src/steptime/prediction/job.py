@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from steptime.graph.generate import lower_generate
+from steptime.graph.engines import train_engine
 from steptime.graph.graph import Graph, Launch, Memory, Stage
-from steptime.graph.setup import lacks_sdpa
-from steptime.graph.train import lower_train
+from steptime.graph.workloads.generate import lower_generate
+from steptime.graph.workloads.train.step import lower_train
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Case, Generate, Op, Train
@@ -39,9 +39,8 @@ def prepare(case: Case, device: Device | None = None) -> Job:
     architecture = load_architecture(case.model)
     if isinstance(case, Generate):
         return Job(case, device, architecture, lower_generate(case, architecture, device))
-    if "attention" not in case.model_fields_set and lacks_sdpa(architecture) and device.type == "gpu":
-        can_flash = device.supports("bf16") and PRECISIONS[case.precision].activations != "fp32"
-        case = case.replace(attention="flash" if can_flash else "eager")
+    if defaults := train_engine(case.engine).defaults(case, architecture, device):
+        case = case.with_defaults(**defaults)
     return Job(case, device, architecture, lower_train(case, architecture, device))
 
 

@@ -1,13 +1,11 @@
 """From the bytes that tensors take to the bytes that the driver sees, and whether those fit."""
 
-from steptime.prediction.generation import server_overhead, server_verdict
+from steptime.graph.verdict import Verdict
 from steptime.prediction.job import Job
-from steptime.prediction.verdict import Verdict
-from steptime.spec.case import Generate
 
 GIB = 2**30
-# The CUDA context with its loaded kernels and cuBLAS workspaces, and what the driver keeps for itself.
-CONTEXT_BYTES = 1.0 * GIB
+# What a torch process takes before any tensor: the CUDA context, loaded kernels, workspaces and the driver's own.
+TORCH_PROCESS_BYTES = 1.0 * GIB
 # NCCL's buffers for each communicator.
 COLLECTIVE_BYTES = 0.5 * GIB
 # The caching allocator cannot reuse every gap between tensors that come and go. Long-lived ones pack tightly.
@@ -21,31 +19,25 @@ _TIGHT = (
 )
 
 
-def overhead_parts(job: Job) -> dict[str, float]:
-    """What the device must hold beyond the peak of torch's tensors."""
-    if isinstance(job.case, Generate) and job.case.is_server:
-        return server_overhead(job, job.case)
-    memory = job.graph.memory
-    parts = {"paged optimizer": memory.unmanaged_bytes, "allocator slack": SLACK_SHARE * _transient_bytes(job)}
+def _overhead(job: Job, transient_bytes: float) -> dict[str, float]:
+    parts = {"paged optimizer": job.graph.memory.unmanaged_bytes, "allocator slack": SLACK_SHARE * transient_bytes}
     if job.device.type == "gpu":
-        parts["context"] = CONTEXT_BYTES + COLLECTIVE_BYTES * (job.case.gpus > 1)
+        parts["context"] = TORCH_PROCESS_BYTES + (COLLECTIVE_BYTES if job.case.gpus > 1 else 0)
     return {part: size for part, size in parts.items() if size}
 
 
 def verdict(job: Job) -> Verdict:
     """Needs no profile and no timing, so searches can call it cheaply."""
-    if isinstance(job.case, Generate) and job.case.is_server:
-        return server_verdict(job, job.case)
+    if job.graph.verdict:
+        return job.graph.verdict
     memory, device = job.graph.memory, job.device
-    reserved = memory.peak_bytes + sum(overhead_parts(job).values())
+    transient_bytes = sum(size for part, size in memory.parts.items() if part not in _LONG_LIVED)
+    overhead = _overhead(job, transient_bytes)
+    reserved = memory.peak_bytes + sum(overhead.values())
     metrics: dict[str, float] = {"reserved_memory_bytes": round(reserved)}
     if reserved <= device.memory_bytes:
-        risk = max(0.03 * reserved, (WORST_SLACK_SHARE - SLACK_SHARE) * _transient_bytes(job))
+        risk = max(0.03 * reserved, (WORST_SLACK_SHARE - SLACK_SHARE) * transient_bytes)
         narrow = reserved + risk > device.memory_bytes
-        return Verdict(True, "", (_TIGHT,) * narrow, metrics, narrow)
+        return Verdict(True, "", (_TIGHT,) if narrow else (), metrics, overhead, narrow)
     message = f"needs {reserved / GIB:,.1f} GiB {memory.moment}; {device.name} has {device.memory_bytes / GIB:.1f} GiB"
-    return Verdict(False, message, (), metrics)
-
-
-def _transient_bytes(job: Job) -> float:
-    return sum(size for part, size in job.graph.memory.parts.items() if part not in _LONG_LIVED)
+    return Verdict(False, message, (), metrics, overhead)

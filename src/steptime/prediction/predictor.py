@@ -11,6 +11,7 @@ from steptime.prediction.profile import Profile
 from steptime.prediction.timeline import Timeline
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.collector import collector_paused
+from steptime.spec.constant import Constants
 from steptime.spec.device import Device, load_device
 from steptime.spec.device_warnings import cuda_kernel_warnings, device_warnings
 from steptime.spec.dtypes import PRECISIONS
@@ -51,11 +52,12 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
     for (_, _, host), places in groups.items():
         members = [jobs[place] for place in places]
         timeline = Timeline(members)
-        times = timeline.metrics(profile.constants(members[0].device, host))
+        constants = profile.constants(members[0].device, host)
+        times = timeline.metrics(constants)
         rows = zip(*(column.tolist() for column in times.values()), strict=True)
         for place, row, uncertainty in zip(places, rows, uncertainties(profile, members, timeline), strict=True):
             timings = {metric: value for metric, value in zip(times, row, strict=True) if value == value}
-            results[place] = _answer(jobs[place], timings, uncertainty)
+            results[place] = _answer(jobs[place], timings, uncertainty, constants)
     return [results[place] for place in range(len(jobs))]
 
 
@@ -65,7 +67,7 @@ def _chunks(cases: Iterable[Case]) -> Iterator[list[Case]]:
         yield chunk
 
 
-def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty) -> Result:
+def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty, constants: Constants) -> Result:
     case, graph, device = job.case, job.graph, job.device
     seconds = (
         timings["time_us"] / 1e6 if "time_us" in timings else (timings.get("step_ms") or timings["total_ms"]) / 1e3
@@ -76,9 +78,8 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty) -> Re
         metrics.update({metric: value, f"{metric}_low": low, f"{metric}_high": high})
     if job.architecture:
         metrics["params"] = job.architecture.params
-        metrics["mfu"] = graph.model_flops / (
-            seconds * case.gpus * device.peak_flops(PRECISIONS[case.precision].matmul)
-        )
+        peak_flops = device.peak_flops(graph.fastest_matmul or PRECISIONS[case.precision].matmul)
+        metrics["mfu"] = graph.model_flops / (seconds * case.gpus * peak_flops)
     metrics["peak_memory_bytes"] = round(graph.memory.peak_bytes)
     if graph.memory.host_bytes:
         metrics["host_memory_bytes"] = round(graph.memory.host_bytes)
@@ -90,7 +91,13 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty) -> Re
         metrics | memory.metrics,
         memory.fits,
         memory.message,
-        (*graph.warnings, *memory.warnings, *_context_warning(job), *_device_warnings(job)),
+        (
+            *graph.warnings,
+            *_ramp_warnings(job, constants),
+            *memory.warnings,
+            *_context_warning(job),
+            *_device_warnings(job),
+        ),
         uncertainty.basis,
     )
 
@@ -112,6 +119,14 @@ def _derived(job: Job, seconds: float) -> dict[str, float]:
     return {"hours": hours} if case.price is None else {"hours": hours, "cost": hours * case.gpus * case.price}
 
 
+def _ramp_warnings(job: Job, constants: Constants) -> list[str]:
+    return [
+        stage.ramp.warning
+        for stage in job.graph.stages
+        if stage.ramp and stage.ramp.level > constants[stage.ramp.start] and any(map(constants.get, stage.blocking))
+    ]
+
+
 def _device_warnings(job: Job) -> tuple[str, ...]:
     return (*cuda_kernel_warnings(job.device), *device_warnings(job.case, job.device))
 
@@ -120,6 +135,6 @@ def _context_warning(job: Job) -> tuple[str, ...]:
     case = job.case
     if not (isinstance(case, Train | Generate) and job.architecture and job.architecture.context):
         return ()
-    length = case.seq if isinstance(case, Train) else case.max_len or case.prompt + case.new_tokens
+    length = case.seq if isinstance(case, Train) else case.longest_request
     context = job.architecture.context
     return (f"{length:,} tokens is past the model's context of {context:,}.",) if length > context else ()

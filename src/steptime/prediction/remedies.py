@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
-from steptime.graph.inference.shard import splits_over
+from steptime.graph.shard import splits_over
 from steptime.prediction.job import Job
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.device import load_device

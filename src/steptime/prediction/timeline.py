@@ -1,15 +1,18 @@
 """Joins kernel times, host time and transfers into the time of a step, for many jobs on one device at once."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
+from math import nan
 from typing import NamedTuple
 
 import numpy as np
 
-from steptime.graph.graph import Launch
+from steptime.graph.graph import HostWork
 from steptime.ops.catalogue import SERVING_BACKENDS
 from steptime.prediction.cost.common import Array, Timer, smooth_max
-from steptime.prediction.cost.table import KernelTable
 from steptime.prediction.job import Job
+from steptime.prediction.queues import Queues
 from steptime.spec.case import Generate, Op, Train
 from steptime.spec.constant import Constants
 
@@ -31,35 +34,6 @@ class StageTimes(NamedTuple):
         return self.kernels + self.exposed + self.waiting
 
 
-class _Queues:
-    """Lists of launches, each priced once however many stages share it."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}
-        self._lists: list[tuple[Sequence[Launch], Timer]] = []
-
-    def add(self, launches: Sequence[Launch], timer: Timer) -> int:
-        number = self._numbers.setdefault(id(launches), len(self._lists))
-        if number == len(self._lists):
-            self._lists.append((launches, timer))
-        return number
-
-    def build(self, job: Job) -> None:
-        self._tables = []
-        for timer in dict.fromkeys(timer for _, timer in self._lists):
-            lists = [launches if own == timer else () for launches, own in self._lists]
-            flat = [launch for launches in lists for launch in launches]
-            owners = np.repeat(np.arange(len(lists)), [len(launches) for launches in lists])
-            calls = np.array([launch[2] for launch in flat], dtype=float)
-            self._tables.append((KernelTable([launch[0] for launch in flat], job.device, timer), owners, calls))
-
-    def time_us(self, constants: Constants) -> Array:
-        total = np.zeros(len(self._lists))
-        for table, owners, calls in self._tables:
-            total += np.bincount(owners, table.time_us(constants) * calls, len(total))
-        return total
-
-
 def timer_of(job: Job) -> Timer:
     case = job.case
     if not isinstance(case, Op):
@@ -69,50 +43,71 @@ def timer_of(job: Job) -> Timer:
     return "cold" if flushed else case.timer
 
 
+class _HostWork:
+    """Units of host work in each stage, with the place of the constant that prices each."""
+
+    def __init__(self, by_stage: list[HostWork], places: dict[str | None, int]) -> None:
+        self._stages = len(by_stage)
+        self._stage = np.arange(self._stages).repeat(list(map(len, by_stage)))
+        self._price = np.array([places[name] for work in by_stage for name in work], dtype=np.intp)
+        self._units = np.array([units for work in by_stage for units in work.values()], dtype=float)
+
+    def time_us(self, values: Array) -> Array:
+        return np.bincount(self._stage, self._units * values[self._price], self._stages).astype(float, copy=False)
+
+
+class _Reported(NamedTuple):
+    """For each job, what turns its times into each metric. NaN where it has no such metric."""
+
+    is_op: float = nan
+    is_train: float = nan
+    is_generate: float = nan
+    later_tokens: float = nan
+    tokens: float = nan
+
+
 class Timeline:
     """The jobs become arrays once. Every time is then a pure function of the constants."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._serial = jobs[0].device.type == "cpu"
-        self._queues = _Queues()
+        self._queues = queues = Queues()
         self._latest: tuple[Constants, dict[str, Array]] | None = None
-        names: dict[str | None, int] = {None: 0}
-        indices, host_work, early = [], [], []
-        repeats: list[float] = []
-        for number, job in enumerate(jobs):
-            timer = timer_of(job)
-            for stage in job.graph.stages:
-                for blocks, work in enumerate((stage.queued, stage.blocking)):
-                    for name, units in work.items():
-                        host_work.append((2 * len(repeats) + blocks, names.setdefault(name, len(names)), units))
-                indices.append(
-                    (
-                        2 * number + (stage.name == "decode"),
-                        self._queues.add(stage.launches, timer),
-                        self._queues.add(stage.overlapped or (), timer),
-                        names.setdefault(stage.scaled_by, len(names)),
-                        names.setdefault(stage.exposed_by if stage.overlapped else None, len(names)),
-                    )
-                )
-                if stage.queued_early:
-                    early.append(len(repeats))
-                repeats.append(stage.repeats)
-        self._queues.build(jobs[0])
-        self._names = [name for name in names if name]
-        self._slot, self._launches, self._overlapped, self._scale, self._exposure = np.array(indices).T
-        self._repeats, self._early = np.array(repeats, dtype=float), np.array(early, dtype=np.intp)
-        slots, prices, self._host_units = np.array(host_work, dtype=float).reshape(-1, 3).T
-        self._host_slot, self._host_price = slots.astype(np.intp), prices.astype(np.intp)
-        self._op, self._train, self._generate, self._later_tokens, self._tokens = np.array(
-            [_scales(job) for job in jobs], dtype=float
-        ).T
+        stages = [stage for job in jobs for stage in job.graph.stages]
+        counts = [len(job.graph.stages) for job in jobs]
+        timers = [timer for job in jobs for timer in [timer_of(job)] * len(job.graph.stages)]
+        self._launches = np.array(list(map(queues.add, [stage.launches for stage in stages], timers)))
+        self._overlapped = np.array(list(map(queues.add, [stage.overlapped for stage in stages], timers)))
+        queues.build(jobs[0].device)
+
+        # Each constant that a stage names gets a place in one array, whose first value is 1.
+        places: dict[str | None, int] = defaultdict(count(1).__next__, {None: 0})
+        self._scale = np.array([places[stage.scaled_by] for stage in stages])
+        self._exposure = np.array([places[stage.exposed_by if stage.overlapped else None] for stage in stages])
+        self._queued = _HostWork([stage.queued for stage in stages], places)
+        self._blocking = _HostWork([stage.blocking for stage in stages], places)
+        ramps = [(number, stage.ramp) for number, stage in enumerate(stages) if stage.ramp]
+        self._ramped = np.array([number for number, _ in ramps], dtype=np.intp)
+        self._ramp_level = np.array([ramp.level for _, ramp in ramps])
+        self._ramp_start = np.array([places[ramp.start] for _, ramp in ramps], dtype=np.intp)
+        self._ramp_width = np.array([places[ramp.width] for _, ramp in ramps], dtype=np.intp)
+        self._names = [name for name in places if name]
+
+        self._repeats = np.array([stage.repeats for stage in stages], dtype=float)
+        self._early = np.array([number for number, stage in enumerate(stages) if stage.queued_early], dtype=np.intp)
+        # Each job has two sums: its decode stage, and all the others.
+        self._slot = np.arange(0, 2 * len(jobs), 2).repeat(counts) + [stage.name == "decode" for stage in stages]
+        reported = np.array([_reported(job) for job in jobs], dtype=float).T
+        self._reported = dict(zip(_Reported._fields, reported, strict=True))
 
     def stage_times(self, constants: Constants) -> StageTimes:
         values = np.array([1.0, *map(constants.__getitem__, self._names)])
         queues = self._queues.time_us(constants)
         kernels, transfers = queues[self._launches] * values[self._scale], queues[self._overlapped]
-        host_us = np.bincount(self._host_slot, self._host_units * values[self._host_price], 2 * len(kernels))
-        queued, blocking = host_us.astype(float, copy=False).reshape(-1, 2).T
+        queued, blocking = self._queued.time_us(values), self._blocking.time_us(values)
+        if len(self._ramped):
+            climbed = (self._ramp_level - values[self._ramp_start]) / values[self._ramp_width]
+            blocking[self._ramped] *= climbed.clip(0, 1)
         longer = smooth_max(kernels, transfers, _OVERLAP_SHARPNESS)
         busy = longer + values[self._exposure] * (kernels + transfers - longer)
         # A CPU runs each kernel on the thread that dispatched it. On a GPU, exposed transfers hide no host work,
@@ -122,9 +117,11 @@ class Timeline:
 
     def _waiting_us(self, busy: Array, queued: Array, sharpness: float) -> Array:
         waiting = smooth_max(busy, queued, sharpness) - busy
-        early, before = self._early, self._early - 1
-        runway = busy[early] + np.maximum(busy[before] + waiting[before] - queued[before], 0)
-        waiting[early] = smooth_max(runway, queued[early], sharpness) - runway
+        if len(self._early):
+            # The host starts on such a stage as soon as it has queued the one before, so it has that much longer.
+            early, before = self._early, self._early - 1
+            available = busy[early] + np.maximum(busy[before] + waiting[before] - queued[before], 0)
+            waiting[early] = smooth_max(available, queued[early], sharpness) - available
         return waiting
 
     def metrics(self, constants: Constants) -> dict[str, Array]:
@@ -134,21 +131,24 @@ class Timeline:
         return self._latest[1]
 
     def _metrics(self, constants: Constants) -> dict[str, Array]:
-        times_us = np.bincount(self._slot, self.stage_times(constants).total * self._repeats, 2 * len(self._tokens))
+        reported = self._reported
+        times_us = np.bincount(
+            self._slot, self.stage_times(constants).total * self._repeats, 2 * len(reported["tokens"])
+        )
         first_ms, decode_ms = times_us[::2] / 1e3, times_us[1::2] / 1e3
         counted_ms = np.where(decode_ms > 0, decode_ms, first_ms)
         return {
-            "time_us": times_us[::2] * self._op,
-            "step_ms": first_ms * self._train,
-            "tokens_per_s": 1e3 * self._tokens / counted_ms,
-            "ttft_ms": first_ms * self._generate,
-            "tpot_ms": decode_ms / self._later_tokens,
-            "total_ms": (first_ms + decode_ms) * self._generate,
+            "time_us": times_us[::2] * reported["is_op"],
+            "step_ms": first_ms * reported["is_train"],
+            "tokens_per_s": 1e3 * reported["tokens"] / counted_ms,
+            "ttft_ms": first_ms * reported["is_generate"],
+            "tpot_ms": decode_ms / reported["later_tokens"],
+            "total_ms": (first_ms + decode_ms) * reported["is_generate"],
         }
 
 
-def _scales(job: Job) -> tuple[float, ...]:
-    case, nan = job.case, float("nan")
+def _reported(job: Job) -> _Reported:
+    case = job.case
     if isinstance(case, Generate):
-        return nan, nan, 1, case.new_tokens - 1 or nan, job.graph.tokens or nan
-    return (nan, 1, nan, nan, job.graph.tokens) if isinstance(case, Train) else (1, nan, nan, nan, nan)
+        return _Reported(is_generate=1, later_tokens=case.new_tokens - 1 or nan, tokens=job.graph.tokens or nan)
+    return _Reported(is_train=1, tokens=job.graph.tokens) if isinstance(case, Train) else _Reported(is_op=1)

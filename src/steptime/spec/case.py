@@ -13,6 +13,7 @@ from steptime.spec.base_case import BaseCase as BaseCase
 from steptime.spec.base_case import Count as Count
 from steptime.spec.base_case import Precision as Precision
 from steptime.spec.base_case import Quantization as Quantization
+from steptime.spec.engines import GENERATE_ENGINES, GenerateEngineName, TrainEngineName, unread_fields
 from steptime.spec.serve import Serve as Serve
 
 Phase = Literal["forward", "forward-backward", "step"]
@@ -25,7 +26,7 @@ class Train(BaseCase):
 
     kind: Literal["train"] = "train"
     model: str = Field(description=MODEL_HELP)
-    engine: Literal["transformers"] = Field(default="transformers", description="The training code.")
+    engine: TrainEngineName = Field(default="transformers", description="The training code.")
     method: Literal["full", "lora", "qlora"] = Field(default="full", description="Which weights train.")
     phase: Phase = Field(default="step", description="How much of a step is timed.")
     batch: Count = Field(default=1, description="Sequences per GPU per micro-step.")
@@ -89,7 +90,7 @@ class Generate(BaseCase):
 
     kind: Literal["generate"] = "generate"
     model: str = Field(description=MODEL_HELP)
-    engine: Literal["vllm", "sglang", "transformers", "native"] = Field(
+    engine: GenerateEngineName = Field(
         default="vllm", description="The inference engine; transformers by default when measuring."
     )
     batch: Count = Field(default=1, description="Requests decoded together.")
@@ -111,12 +112,16 @@ class Generate(BaseCase):
         return self
 
     @property
+    def longest_request(self) -> int:
+        """The tokens that the engine must be able to hold for one request."""
+        return self.max_len or self.prompt + self.new_tokens
+
+    @property
     def is_server(self) -> bool:
-        return self.engine in ("vllm", "sglang")
+        return GENERATE_ENGINES[self.engine].is_server
 
     def _idle_fields(self) -> set[str]:
-        idle = {"compile"} if self.is_server else {"memory_utilization"}
-        return idle if self.engine == "native" else idle | {"backend"}
+        return unread_fields(GENERATE_ENGINES, self.engine)
 
 
 class Op(BaseCase):

@@ -1,7 +1,7 @@
 """Fused attention: tiles of queries that each walk over their keys, against one read of the KV cache."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -45,14 +45,42 @@ _AMPERE_KERNEL_SHARE = {"hopper": 0.55, "blackwell": 0.3}
 _SOFTMAX_WIDTH = 40
 
 
+_Value = TypeVar("_Value", float, Array)
+
+
+class _AttentionColumns(NamedTuple, Generic[_Value]):
+    """Of one operator, or of many."""
+
+    batch: _Value
+    heads: _Value
+    kv_heads: _Value
+    q_len: _Value
+    kv_len: _Value
+    #: Keys that one query sees at most.
+    reach: _Value
+    causal: _Value
+    #: Of a key and a value together.
+    width: _Value
+    key_bytes: _Value
+    peak_flops: _Value
+    flops: _Value
+    bytes: _Value
+    backward: _Value
+    serving: _Value
+    efficient: _Value
+
+
 class AttentionCost:
     reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, operators: Sequence[FusedAttention], device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        columns = np.array([_columns(op, device) for op in operators], dtype=float).T.copy()
-        batch, heads, kv_heads, q_len, kv_len, self.reach, causal, width, self.key_bytes = columns[:9]
-        peak, flops, self.bytes, self.backward, self.serving, self.efficient = columns[9:]
+        columns = _AttentionColumns(*np.array([_row(op, device) for op in operators], dtype=float).T.copy())
+        batch, heads, kv_heads = columns.batch, columns.heads, columns.kv_heads
+        q_len, kv_len, causal = columns.q_len, columns.kv_len, columns.causal
+        width, peak, flops = columns.width, columns.peak_flops, columns.flops
+        self.reach, self.key_bytes, self.bytes = columns.reach, columns.key_bytes, columns.bytes
+        self.backward, self.serving, self.efficient = columns.backward, columns.serving, columns.efficient
         self.peak_us = flops / peak * 1e6
         self.least_us = common.datasheet_us(device, self.peak_us, self.bytes)
         # A server sends even a one-token prompt through its prefill kernel.
@@ -120,14 +148,24 @@ def _waves(tiles_per_sm: Array) -> tuple[Array, Array]:
     return busy, np.ceil(busy - 1e-9) - busy
 
 
-def _columns(op: FusedAttention, device: Device) -> tuple[float, ...]:
+def _row(op: FusedAttention, device: Device) -> _AttentionColumns[float]:
     width = op.head_dim + (op.v_dim or op.head_dim)
-    key_bytes = (op.head_dim if op.shared_kv else width) * DTYPE_BYTES[op.kv_dtype or op.dtype]
-    reach = min(op.kv_len, op.window or op.kv_len)
-    return (
-        *(op.batch, op.heads, op.kv_heads, op.q_len, op.kv_len, reach, op.causal, width, key_bytes),
-        *(device.peak_flops(op.dtype), op.flops, op.bytes),
-        *(op.backward, op.kernel == "serving", op.kernel == "efficient" and op.dtype != "fp32"),
+    return _AttentionColumns(
+        batch=op.batch,
+        heads=op.heads,
+        kv_heads=op.kv_heads,
+        q_len=op.q_len,
+        kv_len=op.kv_len,
+        reach=min(op.kv_len, op.window or op.kv_len),
+        causal=op.causal,
+        width=width,
+        key_bytes=(op.head_dim if op.shared_kv else width) * DTYPE_BYTES[op.kv_dtype or op.dtype],
+        peak_flops=device.peak_flops(op.dtype),
+        flops=op.flops,
+        bytes=op.bytes,
+        backward=op.backward,
+        serving=op.kernel == "serving",
+        efficient=op.kernel == "efficient" and op.dtype != "fp32",
     )
 
 

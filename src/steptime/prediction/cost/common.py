@@ -1,6 +1,6 @@
 """What every cost model shares: the result type, clocks, and the memory system."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -43,7 +43,8 @@ class CostModel(Protocol):
     #: The datasheet's limit, which no constants can beat.
     least_us: Array
 
-    def __init__(self, operators: Sequence[Any], device: Device, timer: Timer) -> None: ...
+    def __init__(self, shapes: Any, device: Device, timer: Timer, /) -> None:
+        """`shapes` is a table of columns for matmuls and streams, and otherwise a list of operators."""
 
     def cost(self, c: Constants) -> Cost: ...
 

@@ -6,13 +6,10 @@ from typing import ClassVar
 import numpy as np
 
 from steptime.ops.attention import FusedAttention
-from steptime.ops.gemm import Gemm
-from steptime.ops.stream import Stream
+from steptime.prediction.cost.columns import GemmColumns, StreamColumns
 from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
-from steptime.prediction.cost.stream import ACCESS_CODES
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
-from steptime.spec.dtypes import DTYPE_BYTES
 
 _SHARED = (
     Constant("cpu_floor_us", "us", 3, 0.8, "device", "The shortest kernel on a CPU."),
@@ -47,24 +44,21 @@ class CpuGemmCost:
         Constant("cpu_gemv_ratio", "ratio", 1.1, 0.5, "device", "A matrix-vector product against reading its weights."),
     )
 
-    def __init__(self, operators: Sequence[Gemm], device: Device, timer: Timer) -> None:
+    def __init__(self, table: Array, device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        columns = [
-            (op.flops / device.peak_flops(op.dtype) * 1e6, op.bytes, op.m, DTYPE_BYTES[op.dtype] < 4)
-            for op in operators
-        ]
-        self.peak_us, self.bytes, rows, self.half = np.array(columns, dtype=float).T
-        self.weight_bytes = np.array(
-            [op.batch * op.k * op.n * DTYPE_BYTES[op.weight_dtype or op.dtype] for op in operators]
-        )
+        gemms = GemmColumns(*table)
+        inputs, outputs = gemms.batch * gemms.m * gemms.k, gemms.batch * gemms.m * gemms.n
+        self.peak_us, self.half = 2e6 * outputs * gemms.k / gemms.peak_flops(device), gemms.size < 4
+        self.weight_bytes = gemms.batch * gemms.k * gemms.n * gemms.weight_size
+        output_bytes = outputs * np.maximum(gemms.size, 2)
+        self.bytes = inputs * gemms.size + self.weight_bytes + output_bytes
         # One row streams the weights. For more, the library first copies them into panels.
-        self.packs = 1 - 1 / rows**2
-        outputs = np.array([op.batch * op.m * op.n * DTYPE_BYTES[op.dtype] for op in operators])
-        self.fresh_bytes = _mapped(outputs)
+        self.packs = 1 - 1 / gemms.m**2
+        self.fresh_bytes = _mapped(output_bytes)
         # Gradients go back to the system after each step, whatever their size.
-        self.gradient_bytes = outputs * [op.layout == "tn" and op.batch == 1 and timer == "step" for op in operators]
+        self.gradient_bytes = np.where((gemms.transposed > 0) & (gemms.batch == 1) & (timer == "step"), output_bytes, 0)
         self.cold = np.minimum(self.weight_bytes / (device.l2_mb * 2**21), 1) ** 2 if timer == "graph" else 1.0
-        self.least_us = np.zeros(len(operators))
+        self.least_us = np.zeros(len(self.bytes))
 
     def cost(self, c: Constants) -> Cost:
         compute = self.peak_us / np.where(self.half, c["cpu_gemm_half_speed"], c["cpu_gemm_speed"])
@@ -119,13 +113,13 @@ class CpuStreamCost:
         Constant("cpu_vector_speed", "ratio", 0.2, 0.8, "device", "Elementwise FLOP/s against a matmul's."),
     )
 
-    def __init__(self, operators: Sequence[Stream], device: Device, timer: Timer) -> None:
+    def __init__(self, table: Array, device: Device, timer: Timer) -> None:
         self.device = device
-        self.bytes = np.array([op.bytes for op in operators], dtype=float)
-        self.access = np.array([ACCESS_CODES[op.access] for op in operators])
-        self.peak_us = np.array([op.flops for op in operators], dtype=float) / (device.fp32_tflops * 1e6)
-        self.fresh_bytes = _mapped(self.bytes * [op.new_share for op in operators])
-        self.least_us = np.zeros(len(operators))
+        streams = StreamColumns(*table)
+        self.bytes, self.access = streams.bytes, streams.access_code.astype(np.intp)
+        self.peak_us = streams.flops / (device.fp32_tflops * 1e6)
+        self.fresh_bytes = _mapped(streams.bytes * streams.new_share)
+        self.least_us = np.zeros(len(self.bytes))
 
     def cost(self, c: Constants) -> Cost:
         ratios = np.array([c["cpu_stream_ratio"], c["cpu_strided_ratio"], c["cpu_reduction_ratio"]])

@@ -1,16 +1,14 @@
 """Matrix multiplication: the best of several tilings in whole waves, against DRAM and the power limit."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from steptime.ops.gemm import Gemm
 from steptime.prediction.cost import common
+from steptime.prediction.cost.columns import GemmColumns
 from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
-from steptime.spec.dtypes import DTYPE_BYTES
 
 _READS = (
     *common.SHARED,
@@ -33,6 +31,9 @@ _READS = (
     Constant("gemm_transposed_ratio", "ratio", 1.02, 0.04, "device", "Math time of the tn layout against nt."),
     Constant("gemm_unaligned_ratio", "ratio", 1.9, 0.2, "device", "Math time of rows not 16-byte aligned.", 2),
     Constant("gemm_unpack_ratio", "ratio", 1.2, 0.15, "device", "Time to use quantised weights against their size."),
+    # Uneven loads leave tiles part full, and the kernel gathers its own rows. The prior is from NVIDIA's aiconfigurator
+    # measurements of fused layers of experts on A100 and H100.
+    Constant("grouped_rows_ratio", "ratio", 1.6, 0.15, "device", "Rows of even matmuls as slow as routed experts."),
     Constant("gemm_cold_us", "us", 4, 0.5, "device", "Extra time for a kernel that starts on flushed caches."),
 )
 
@@ -60,19 +61,33 @@ _FP32_POWER_HEADROOM = 1.3
 
 
 class GemmCost:
-    """Arrays are [tiling, operator] or [operator]."""
-
     reads: ClassVar[tuple[Constant, ...]] = _READS
 
-    def __init__(self, operators: Sequence[Gemm], device: Device, timer: Timer) -> None:
+    def __init__(self, table: Array, device: Device, timer: Timer) -> None:
+        self._gemms, self._device, self._timer = GemmColumns(*table), device, timer
+        self._any_uneven = bool(self._gemms.uneven.any())
+        self._tiled = _Tiled(self._gemms, device, timer)
+        self._rows_ratio = 1.0
+        self.least_us = self._tiled.least_us
+
+    def cost(self, c: Constants) -> Cost:
+        if self._any_uneven and c["grouped_rows_ratio"] != self._rows_ratio:
+            gemms, self._rows_ratio = self._gemms, c["grouped_rows_ratio"]
+            # An expert that gets any token gets one row, so only the rest can spread unevenly.
+            rows = np.where(gemms.uneven, np.ceil(1 + self._rows_ratio * (gemms.m - 1) - 1e-6), gemms.m)
+            self._tiled = _Tiled(gemms._replace(m=rows), self._device, self._timer)
+        return self._tiled.cost(c)
+
+
+class _Tiled:
+    """Arrays are [tiling, operator] or [operator]."""
+
+    def __init__(self, gemms: GemmColumns, device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        formats = {dtype: (DTYPE_BYTES[dtype], device.peak_flops(dtype)) for dtype in {op.dtype for op in operators}}
-        columns = [
-            (m, n, k, batch, *formats[dtype], DTYPE_BYTES[weight_dtype or dtype], dtype == "fp32", layout == "tn")
-            for m, n, k, dtype, layout, batch, weight_dtype in operators
-        ]
-        m, n, k, batch, size, peak, weight_size, fp32, self.transposed = np.array(columns, dtype=float).T.copy()
-        self.fp32, self.fp8, self.packed, self.one_row = fp32 > 0, size == 1, weight_size < size, m == 1
+        m, n, k, batch, size, weight_size = gemms.m, gemms.n, gemms.k, gemms.batch, gemms.size, gemms.weight_size
+        peak, self.transposed = gemms.peak_flops(device), gemms.transposed
+        self.fp32, self.fp8 = gemms.multiplies_in("fp32"), gemms.multiplies_in("fp8")
+        self.packed, self.one_row = weight_size < size, m == 1
         self.fp32_lanes = _SHARED_LANES.get(device.generation, 1.0)
         output_size = np.maximum(size, 2)
         self.weight_bytes, self.input_bytes = batch * k * n * weight_size, batch * m * k * size

@@ -1,13 +1,12 @@
 """Memory-bound kernels: a floor, plus one pass over the tensors."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from steptime.ops.stream import Stream
 from steptime.prediction.cost import common
-from steptime.prediction.cost.common import Cost, Timer
+from steptime.prediction.cost.columns import ACCESS_CODES, StreamColumns
+from steptime.prediction.cost.common import Array, Cost, Timer
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
@@ -22,18 +21,16 @@ _READS = (
 )
 # 128 fp32 lanes, as in every NVIDIA SM since Hopper. It gives the clock of a device whose file has none.
 _SM_FLOPS_PER_CLOCK = 256
-ACCESS_CODES = {"contiguous": 0, "strided": 1, "reduction": 2}
 
 
 class StreamCost:
     reads: ClassVar[tuple[Constant, ...]] = _READS
 
-    def __init__(self, operators: Sequence[Stream], device: Device, timer: Timer) -> None:
+    def __init__(self, table: Array, device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        moved, access, flops, _ = zip(*operators, strict=True)
-        self.bytes = np.array(moved, dtype=float)
-        self.access = np.array([ACCESS_CODES[name] for name in access])
-        self.peak_us = np.array(flops, dtype=float) / (device.fp32_tflops * 1e6)
+        streams = StreamColumns(*table)
+        self.bytes, self.access = streams.bytes, streams.access_code.astype(np.intp)
+        self.peak_us = streams.flops / (device.fp32_tflops * 1e6)
         self.least_us = common.datasheet_us(device, self.peak_us, self.bytes)
         clock_mhz = device.boost_clock_mhz or device.fp32_tflops * 1e6 / (_SM_FLOPS_PER_CLOCK * device.sms)
         self.sm_clocks_per_us = device.sms * clock_mhz
@@ -44,7 +41,11 @@ class StreamCost:
         efficiency = np.array([c["stream_efficiency"], c["stream_efficiency"], c["reduction_efficiency"]])
         memory = common.memory_us(self.device, c, self.bytes, self.working_set) / efficiency[self.access]
         # Index arithmetic, not DRAM, limits a strided kernel on a GPU with fast memory.
-        indexing = self.bytes * (self.access == 1) * (1 / (c["strided_clock_bytes"] * self.sm_clocks_per_us))
+        indexing = (
+            self.bytes
+            * (self.access == ACCESS_CODES["strided"])
+            * (1 / (c["strided_clock_bytes"] * self.sm_clocks_per_us))
+        )
         memory = np.maximum(memory, indexing)
         compute = self.peak_us / common.clock_share(self.device, self.timer, c)
         floor = c["stream_floor_us"]

@@ -1,8 +1,11 @@
 """Prices many operators on one device at once."""
 
 from collections.abc import Sequence
+from itertools import count
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steptime.ops.attention import FusedAttention
 from steptime.ops.collective import Collective, HostCopy
@@ -11,6 +14,7 @@ from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
 from steptime.prediction.cost.attention import AttentionCost
 from steptime.prediction.cost.collective import CollectiveCost
+from steptime.prediction.cost.columns import gemm_table, stream_table
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer
 from steptime.prediction.cost.cpu import CpuAttentionCost, CpuGemmCost, CpuStreamCost
 from steptime.prediction.cost.gemm import GemmCost
@@ -29,26 +33,54 @@ _GPU_MODELS: dict[type, type[CostModel]] = {
     Collective: CollectiveCost,
     HostCopy: HostCopyCost,
 }
-_CPU_MODELS = _GPU_MODELS | {Gemm: CpuGemmCost, FusedAttention: CpuAttentionCost, Stream: CpuStreamCost}
+_CPU_MODELS: dict[type, type[CostModel]] = {
+    **_GPU_MODELS,
+    Gemm: CpuGemmCost,
+    FusedAttention: CpuAttentionCost,
+    Stream: CpuStreamCost,
+}
 CONSTANTS = (
     Constant(SLOWDOWN, "ratio", 1, 0.04, "host", "Every kernel's time here against the same device elsewhere."),
     *(constant for model in (*_GPU_MODELS.values(), *_CPU_MODELS.values()) for constant in model.reads),
 )
+_NO_GEMMS, _NO_STREAMS = gemm_table([]), stream_table([])
 
 
 class KernelTable:
     """Shapes become arrays once, with equal operators merged. Time is then a pure function of the constants."""
 
-    def __init__(self, operators: Sequence[Operator], device: Device, timer: Timer = "graph") -> None:
+    def __init__(
+        self,
+        operators: Sequence[Operator],
+        device: Device,
+        timer: Timer = "graph",
+        gemms: Array = _NO_GEMMS,
+        streams: Array = _NO_STREAMS,
+    ) -> None:
+        """`gemms` and `streams` are further operators, already as tables of columns. They count as given last."""
         builders = _CPU_MODELS if device.type == "cpu" else _GPU_MODELS
-        by_kind: dict[type, list[Operator]] = {}
+        by_kind: dict[type, list[Any]] = {Gemm: [], Stream: []}
         for op in dict.fromkeys(operators):
             by_kind.setdefault(type(op), []).append(op)
         if unknown := [kind.__name__ for kind in by_kind if kind not in builders]:
             raise SteptimeError(f"the operator {unknown[0]} has no cost model")
-        self._parts = [_Part(builders[kind](ops, device, timer)) for kind, ops in by_kind.items()]
-        places = {op: place for place, op in enumerate(op for ops in by_kind.values() for op in ops)}
-        self._order = np.fromiter(map(places.__getitem__, operators), np.intp, len(operators))
+        self._parts = []
+        places: dict[Operator, int] = {}
+        further, start = [], 0
+        for kind, ops in by_kind.items():
+            places.update(zip(ops, count(start)))
+            shapes: Any = ops
+            end = start + len(ops)
+            if kind in (Gemm, Stream):
+                listed, table = (gemm_table(ops), gemms) if kind is Gemm else (stream_table(ops), streams)
+                shapes = np.concatenate([listed, table], axis=1)
+                further.append(np.arange(end, end + table.shape[1]))
+                end += table.shape[1]
+            if end > start:
+                self._parts.append(_Part(builders[kind](shapes, device, timer)))
+            start = end
+        given = np.fromiter(map(places.__getitem__, operators), np.intp, len(operators))
+        self._order: NDArray[np.intp] = np.concatenate([given, *further])
         # Only a GPU's figures come from a datasheet. The others were measured, and can be beaten.
         self._least_us = np.concatenate([np.empty(0), *(part.model.least_us for part in self._parts)])
         self._least_us *= device.type == "gpu"

@@ -1,0 +1,105 @@
+"""What workloads ask of an engine."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from steptime.graph.batch import Batch
+from steptime.graph.data_parallel import Scheme
+from steptime.graph.graph import HostWork, Memory, Stage
+from steptime.graph.replica import Replica
+from steptime.graph.setup import Kernels, PassSetup
+from steptime.graph.storage import Storage
+from steptime.graph.verdict import Verdict
+from steptime.graph.weights import Weights
+from steptime.spec.architecture import Architecture
+from steptime.spec.case import Generate, Train
+from steptime.spec.constant import Constant
+from steptime.spec.device import Device
+
+
+class Remarks(NamedTuple):
+    """As in `Graph`."""
+
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Engine:
+    name: str
+    #: Those that its stages name, beyond the ones in `prediction/host.py`.
+    constants: tuple[Constant, ...] = ()
+
+
+class TrainEngine(Engine, ABC):
+    """Except in `defaults`, a case comes without its sizes (batch, seq, ...), since one answer serves all sizes."""
+
+    def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
+        """Values for fields that were not given, where they differ from the field's own default."""
+        return {}
+
+    @abstractmethod
+    def scheme(self, case: Train) -> Scheme:
+        """How replicas share the weights, gradients and optimizer state."""
+
+    @abstractmethod
+    def setup(self, case: Train, architecture: Architecture, device: Device, scheme: Scheme) -> PassSetup:
+        """Its kernels and formats. Raises `SteptimeError` for what it cannot run."""
+
+    @abstractmethod
+    def between_micro_steps(self, weights: Weights) -> HostWork:
+        """Host work that the device waits for."""
+
+    @abstractmethod
+    def remarks(
+        self, case: Train, architecture: Architecture, setup: PassSetup, scheme: Scheme, weights: Weights
+    ) -> Remarks: ...
+
+
+class Room(NamedTuple):
+    """How an engine holds a generation's requests."""
+
+    memory: Memory
+    #: Requests that run together. The rest wait for a later wave.
+    requests: int
+    remarks: Remarks
+    #: Set by an engine that manages the device's memory itself.
+    verdict: Verdict | None = None
+
+
+class GenerateEngine(Engine, ABC):
+    @abstractmethod
+    def storage(self, architecture: Architecture, device: Device, quantization: str | None) -> Storage:
+        """How it holds the weights. `quantization` is None for the checkpoint's own format."""
+
+    @abstractmethod
+    def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
+        """Raises `SteptimeError` where it cannot run at all."""
+
+    def padding_bytes(self, model: Architecture, storage: Storage) -> float:
+        """What its kernels' layouts add to one GPU's weights."""
+        return 0
+
+    @abstractmethod
+    def room(self, case: Generate, replica: Replica) -> Room: ...
+
+    @abstractmethod
+    def prefill(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
+        """Whole prompts, up to their first tokens."""
+
+    @abstractmethod
+    def decode(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
+        """One step."""
+
+    def benchmark_command(self, case: Generate) -> list[str] | None:
+        """The words of its own command that times `case`, if it has one."""
+        return None
+
+
+def is_older(engine_version: str | None, *release: int) -> bool:
+    """Whether a version comes before `release`. A label that cannot be placed, such as nightly, is the newest."""
+    found = re.match(r"[vb]?(\d+(?:\.\d+)*)(?![\da-f]{5})", engine_version or "")
+    if not found:
+        return False
+    numbers = [int(part) for part in found[1].split(".")]
+    return tuple(numbers + [0] * len(release))[: len(release)] < release

@@ -1,0 +1,153 @@
+"""How a server divides a GPU's memory, and how many requests its KV cache then holds.
+
+The overheads are those that vLLM 0.19 logs on an H100, as published by the llm-d planner's accuracy study.
+"""
+
+from bisect import bisect_right
+from math import floor, inf
+from typing import NamedTuple
+
+from steptime.graph.cache import RequestCache
+from steptime.graph.graph import Memory
+from steptime.graph.replica import Replica
+from steptime.graph.verdict import Verdict
+from steptime.spec.blocks import Experts
+
+GIB = 2**30
+CUDA_CONTEXT_BYTES = 0.51 * GIB
+_LIBRARY_BYTES = 0.25 * GIB
+# Over NVLink, and over PCIe, where vLLM's logs show far less (its issues 13061 and 15815).
+_COMMUNICATION_BYTES, _PCIE_COMMUNICATION_BYTES = 1.85 * GIB, 0.1 * GIB
+# vLLM sizes its cache after sampling for as many requests as it admits: 16-bit logits and three fp32 copies.
+_SAMPLER_BYTES_PER_LOGIT = 14
+# CUDA graphs are recorded after the cache is sized. vLLM 0.19's take 0.5 GiB at the least, and 1 GiB typically.
+_GRAPH_BYTES = 0.5 * GIB
+# vLLM's releases differ by up to 3 GiB in what they set aside on an 80 GB card.
+_OVERHEAD_DOUBT = 0.04
+_NARROW = "It starts narrowly, and another release of the server may set aside more memory and refuse to."
+
+
+class Capacity(NamedTuple):
+    """Bytes are for one GPU."""
+
+    request: RequestCache
+    #: The memory_utilization that it started with.
+    share: float
+    #: Prompt tokens in one pass.
+    chunk: int
+    #: Tokens in one page of the cache.
+    page: int
+    usable_bytes: float
+    weight_bytes: float
+    activation_bytes: float
+    #: Outside torch's allocator: the CUDA context, libraries' workspaces and communication buffers.
+    unmanaged_bytes: float
+    #: What memory_utilization leaves for the KV cache. Negative when the weights and the rest exceed it.
+    pool_bytes: float
+    #: The most requests that a separate pool of recurrent states allows.
+    state_slots: float = inf
+    #: The most requests that the server plans for by default.
+    default_requests: int = 0
+
+    @property
+    def claimed_bytes(self) -> float:
+        """All that the server takes when it starts."""
+        return self.weight_bytes + self.activation_bytes + self.unmanaged_bytes + self.pool_bytes
+
+    def paged(self, length: int) -> int:
+        return -(-length // self.page) * self.page
+
+    def bytes_for(self, requests: int, length: int) -> float:
+        """Sliding layers hold a whole chunk beyond their window, for the one request that is being prefilled."""
+        tokens = self.paged(length)
+        return self.request.bytes_at(tokens, self.chunk) + (requests - 1) * self.request.bytes_at(tokens)
+
+    def requests(self, length: int) -> float:
+        """How many of `length` tokens the cache holds. Below 1, a server refuses to start."""
+        first = self.bytes_for(1, length)
+        if self.pool_bytes < first:
+            return max(self.pool_bytes, 0) / max(first, 1)
+        return 1 + (self.pool_bytes - first) / max(self.request.bytes_at(self.paged(length)), 1)
+
+    def concurrency(self, length: int) -> float:
+        return min(self.requests(length), self.state_slots)
+
+    def longest_request(self, below: int) -> int:
+        """The most tokens, under `below`, that one request can have."""
+        return bisect_right(range(1, below), self.pool_bytes, key=lambda length: self.bytes_for(1, length))
+
+
+def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int) -> Verdict:
+    """Whether the server starts, for requests of up to `max_len` tokens."""
+    spare = capacity.pool_bytes - memory.parts["kv_cache"]
+    overhead = ({"spare kv_cache": spare} if spare > 0 else {}) | {"context": capacity.unmanaged_bytes + _GRAPH_BYTES}
+    metrics: dict[str, float] = {
+        "reserved_memory_bytes": round(memory.peak_bytes + sum(overhead.values())),
+        "kv_tokens": floor(capacity.requests(max_len) * capacity.paged(max_len)),
+        "max_concurrency": floor(capacity.concurrency(max_len)),
+    }
+    if message := _refusal(engine, capacity, max_len):
+        return Verdict(False, message, (), metrics, overhead)
+    narrow = capacity.pool_bytes - capacity.bytes_for(1, max_len) < _OVERHEAD_DOUBT * capacity.usable_bytes
+    return Verdict(True, "", (_NARROW,) if narrow else (), metrics, overhead, narrow)
+
+
+def _refusal(engine: str, capacity: Capacity, max_len: int) -> str:
+    share = capacity.share
+    if capacity.pool_bytes <= 0:
+        rest = share * capacity.usable_bytes - capacity.pool_bytes - capacity.weight_bytes
+        return (
+            f"{_gib(capacity.weight_bytes)} of weights and {_gib(rest)} of working memory leave no room for a KV cache"
+            f" in {share:.0%} of {_gib(capacity.usable_bytes)}"
+        )
+    if capacity.requests(max_len) < 1:
+        longest = capacity.longest_request(below=max_len)
+        fix = f"max_len {longest} would fit" if longest else "use more GPUs or a smaller quantization"
+        return (
+            f"one request of {max_len:,} tokens (max_len) needs {_gib(capacity.bytes_for(1, max_len))} of KV cache,"
+            f" and memory_utilization {share:g} leaves {_gib(capacity.pool_bytes)}; {fix}"
+        )
+    if (excess := capacity.claimed_bytes + _GRAPH_BYTES - capacity.usable_bytes) > 0:
+        most = floor(100 * (share - excess / (capacity.usable_bytes - capacity.unmanaged_bytes))) / 100
+        return (
+            f"memory_utilization {share:g} leaves too little for what {engine} keeps outside its share, such as"
+            f" the CUDA context and graphs; lower it to {most:g}"
+        )
+    return ""
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:,.{2 if size < 10 * GIB else 1}f} GiB"
+
+
+def library_bytes(replica: Replica) -> float:
+    """Libraries' workspaces and communication buffers, outside torch's allocator."""
+    if replica.setup.parallel.gpus == 1:
+        return _LIBRARY_BYTES
+    return _LIBRARY_BYTES + (_PCIE_COMMUNICATION_BYTES if replica.device.link == "pcie" else _COMMUNICATION_BYTES)
+
+
+def activation_bytes(replica: Replica, chunk: int, sampled_rows: int) -> float:
+    """The peak of a pass over `chunk` tokens that then samples for `sampled_rows` requests."""
+    model = replica.model
+    sampling = sampled_rows * model.vocab * replica.setup.parallel.tp * _SAMPLER_BYTES_PER_LOGIT
+    hidden_states = chunk * 3 * model.hidden * replica.setup.size
+    return max(forward_bytes(replica, chunk), sampling + hidden_states) + workspace_bytes(replica, chunk)
+
+
+def forward_bytes(replica: Replica, tokens: int) -> float:
+    """The widest MLP's gate, up and product, beside four tensors of the model's width."""
+    blocks = (layer.feed_forward for layer, _ in replica.model.layers)
+    mlps = (block.shared if isinstance(block, Experts) else block for block in blocks)
+    widest = max(((3 if mlp.gated else 2) * mlp.width for mlp in mlps if mlp), default=0)
+    return tokens * (widest + 4 * replica.model.hidden) * replica.setup.size
+
+
+def workspace_bytes(replica: Replica, tokens: int) -> float:
+    """Two buffers with a row for each routed token, which all the layers of experts share."""
+    hidden, widest = replica.model.hidden, 0
+    for layer, _ in replica.model.layers:
+        if isinstance(block := layer.feed_forward, Experts):
+            row = max(block.expert.linears[0].outputs, hidden) + max(block.expert.width, hidden)
+            widest = max(widest, block.active * row)
+    return tokens * widest * replica.setup.size

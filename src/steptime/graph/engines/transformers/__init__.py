@@ -1,0 +1,1 @@
+"""Hugging Face transformers: a training loop with peft, and generate()."""

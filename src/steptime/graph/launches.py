@@ -1,0 +1,143 @@
+"""The kernels of a stretch of the model, recorded once and then sized for any batch.
+
+Most kernels treat each token alone, so one record scales to any number of tokens, and the timeline sizes thousands of
+them at once as arrays. The few whose shape follows the batch in other ways are recorded as functions of it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from math import ceil
+from typing import NamedTuple, overload
+
+from steptime.graph.batch import Batch
+from steptime.graph.graph import Launch
+from steptime.ops.gemm import Gemm
+from steptime.ops.stream import Access, Stream
+
+
+class TokenStream(NamedTuple):
+    """A memory-bound kernel that moves `token_bytes` for each token, and `fixed_bytes` besides."""
+
+    token_bytes: float
+    fixed_bytes: float = 0
+    access: Access = "contiguous"
+    new_share: float = 0.5
+
+
+class Deferred(NamedTuple):
+    """`function(batch, *arguments)` gives the launches, or with `by_tokens`, `function(tokens, *arguments)`."""
+
+    function: Callable[..., Iterable[Launch]]
+    arguments: tuple[Hashable, ...]
+    by_tokens: bool
+
+
+class Recorded(NamedTuple):
+    #: A matmul has one token here: in m, or for a weight's gradient (layout tn) in k.
+    work: Gemm | TokenStream | Deferred
+    role: str
+    calls: float
+
+
+class Program:
+    """Recorded kernels, with equal ones merged. Compared by identity."""
+
+    def __init__(self, records: Iterable[Recorded]) -> None:
+        merged: dict[tuple[Gemm | TokenStream | Deferred, str], float] = defaultdict(float)
+        for work, role, calls in records:
+            merged[work, role] += calls
+        self.gemms = [(work, role, calls) for (work, role), calls in merged.items() if isinstance(work, Gemm)]
+        self.streams = [(work, role, calls) for (work, role), calls in merged.items() if isinstance(work, TokenStream)]
+        deferred = [(work, calls) for (work, _), calls in merged.items() if isinstance(work, Deferred)]
+        self._by_tokens = [(work, calls) for work, calls in deferred if work.by_tokens]
+        self._by_batch = [(work, calls) for work, calls in deferred if not work.by_tokens]
+        self._scaled_calls = sum(calls for _, _, calls in (*self.gemms, *self.streams))
+
+    def over(self, batch: Batch, chunk_tokens: int | None = None) -> "Launches":
+        """One pass, or as many as `chunk_tokens` at a time takes. Chunks see the same query-key pairs as the whole."""
+        if chunk_tokens is None or batch.tokens <= chunk_tokens:
+            return self._sized([Scaled(self, batch.tokens, 1)], batch)
+        full, rest = divmod(batch.tokens, chunk_tokens)
+        chunks = [Scaled(self, chunk_tokens, full)]
+        return self._sized([*chunks, Scaled(self, rest, 1)] if rest else chunks, batch)
+
+    def tokenwise(self, tokens: float, passes: float = 1) -> "Launches":
+        """Only the kernels that treat each token alone."""
+        return self._sized([Scaled(self, tokens, passes)], None)
+
+    def sequencewise(self, batch: Batch) -> "Launches":
+        """Only the others: attention, scans, and the logits of each sequence."""
+        return self._sized([], batch)
+
+    def _sized(self, scaled: list["Scaled"], batch: Batch | None) -> "Launches":
+        listed: list[Launch] = []
+        calls = 0.0
+        for _, tokens, passes in scaled:
+            calls += passes * self._scaled_calls
+            for work, layers in self._by_tokens:
+                calls += _extend(listed, work.function(tokens, *work.arguments), layers * passes)
+        for work, layers in self._by_batch if batch else ():
+            calls += _extend(listed, work.function(batch, *work.arguments), layers)
+        return Launches(scaled if self._scaled_calls else [], [listed] if listed else [], calls)
+
+
+def _extend(listed: list[Launch], launches: Iterable[Launch], times: float) -> float:
+    added = 0.0
+    for op, role, calls in launches:
+        listed.append(Launch(op, role, calls * times))
+        added += calls * times
+    return added
+
+
+class Scaled(NamedTuple):
+    """A program's matmuls and streams, run `passes` times over `tokens` tokens."""
+
+    program: Program
+    tokens: float
+    passes: float
+
+    def launches(self) -> Iterator[Launch]:
+        rows = ceil(self.tokens)
+        for gemm, role, calls in self.program.gemms:
+            sized = gemm._replace(k=rows) if gemm.layout == "tn" else gemm._replace(m=rows)
+            yield Launch(sized, role, calls * self.passes)
+        for stream, role, calls in self.program.streams:
+            moved = stream.token_bytes * self.tokens + stream.fixed_bytes
+            yield Launch(Stream(moved, stream.access, new_share=stream.new_share), role, calls * self.passes)
+
+
+class Launches(Sequence[Launch]):
+    """Reads as a plain list of launches, which it spells out only when it is read."""
+
+    __slots__ = ("calls", "lists", "scaled")
+
+    def __init__(self, scaled: list[Scaled], lists: list[Sequence[Launch]], calls: float) -> None:
+        self.scaled, self.lists = scaled, lists
+        #: Kernels that the host must launch.
+        self.calls = calls
+
+    @classmethod
+    def of(cls, launches: Sequence[Launch]) -> "Launches":
+        return cls([], [launches] if launches else [], sum(launch.calls for launch in launches))
+
+    def __add__(self, other: "Launches") -> "Launches":
+        return Launches(self.scaled + other.scaled, self.lists + other.lists, self.calls + other.calls)
+
+    def __iter__(self) -> Iterator[Launch]:
+        for scaled in self.scaled:
+            yield from scaled.launches()
+        for launches in self.lists:
+            yield from launches
+
+    def __bool__(self) -> bool:
+        return bool(self.scaled or self.lists)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    @overload
+    def __getitem__(self, index: int) -> Launch: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Launch]: ...
+    def __getitem__(self, index: int | slice) -> Launch | list[Launch]:
+        return list(self)[index]

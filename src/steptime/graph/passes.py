@@ -1,0 +1,83 @@
+"""A whole model's pass, traced once for each set-up and then sized for any batch."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from steptime.graph.batch import Batch
+from steptime.graph.blocks.head import trace_embedding, trace_final_norm, trace_sampling
+from steptime.graph.blocks.layer import trace_layer
+from steptime.graph.blocks.loss import LossPass, trace_loss
+from steptime.graph.footprint import Bytes
+from steptime.graph.launches import Program
+from steptime.graph.setup import PassSetup
+from steptime.graph.tape import Tape
+from steptime.spec.architecture import Architecture
+
+
+class InferencePass(NamedTuple):
+    """From token ids to the next tokens."""
+
+    layers: list[Tape]
+    program: Program
+
+    def live_bytes(self, batch: Batch) -> float:
+        """The most that any layer holds at once, beside the weights, the cache and the residual stream."""
+        return max(tape.footprint.inference_peak.at(batch) for tape in self.layers)
+
+    @property
+    def quantized_matmuls(self) -> float:
+        return sum(tape.layers * tape.quantized_matmuls for tape in self.layers)
+
+
+class TrainingPass(NamedTuple):
+    setup: PassSetup
+    layers: list[Tape]
+    #: The layers' forward kernels up to their last saved tensors, and the rest, which a checkpoint need not replay.
+    replayed: Program
+    tail: Program
+    backward: Program
+    #: What all the layers save.
+    saved: Bytes
+    #: The embedding and the final norm, with what they and the LM head save.
+    ends_forward: Program
+    ends_backward: Program
+    ends_saved: Bytes
+    loss: LossPass
+
+
+@lru_cache(maxsize=1024)
+def inference_pass(model: Architecture, setup: PassSetup) -> InferencePass:
+    layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
+    trace_sampling(ends, model)
+    return InferencePass(layers, Program(record for tape in (*layers, ends) for record in tape.forward.records))
+
+
+@lru_cache(maxsize=1024)
+def training_pass(model: Architecture, setup: PassSetup, loss: str) -> TrainingPass:
+    layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
+    if setup.trains_weights or loss != "plain":
+        # The LM head's input, for its weight's gradient or to compute the logits again.
+        ends.hold(saved=model.hidden * setup.size)
+    return TrainingPass(
+        setup,
+        layers,
+        replayed=Program(record for tape in layers for record in tape.forward.records[: tape.replayed]),
+        tail=Program(record for tape in layers for record in tape.forward.records[tape.replayed :]),
+        backward=Program(record for tape in layers for record in tape.backward.records),
+        saved=sum((tape.footprint.saved * tape.layers for tape in layers), Bytes()),
+        ends_forward=Program(ends.forward.records),
+        ends_backward=Program(ends.backward.records),
+        ends_saved=ends.footprint.saved,
+        loss=trace_loss(model, setup, loss),
+    )
+
+
+def _trace_layers(model: Architecture, setup: PassSetup) -> list[Tape]:
+    return [trace_layer(model, layer, count, setup) for layer, count in model.layers]
+
+
+def _trace_ends(model: Architecture, setup: PassSetup) -> Tape:
+    tape = Tape(setup)
+    trace_embedding(tape, model)
+    trace_final_norm(tape, model)
+    return tape

@@ -1,0 +1,1 @@
+"""Workloads compose an engine's passes into the stages of a graph."""

@@ -1,0 +1,116 @@
+"""Prices many lists of launches at once. Whatever several of them share is priced once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steptime.graph.graph import Launch
+from steptime.graph.launches import Launches, Program
+from steptime.ops.stream import Stream
+from steptime.prediction.cost.columns import GemmColumns, StreamColumns, gemm_table, stream_table
+from steptime.prediction.cost.common import Array, Timer
+from steptime.prediction.cost.table import KernelTable
+from steptime.spec.constant import Constants
+from steptime.spec.device import Device
+
+
+class _ProgramArrays(NamedTuple):
+    """A program's kernels for one token."""
+
+    gemms: Array
+    gemm_calls: Array
+    #: Their bytes are the fixed part.
+    streams: Array
+    stream_token_bytes: Array
+    stream_calls: Array
+
+
+class Queues:
+    """A queue is a sum of parts: plain lists of launches, and programs at some number of tokens."""
+
+    def __init__(self) -> None:
+        self._queues: dict[tuple[int, Timer], int] = {}
+        self._parts: dict[object, int] = {}
+        self._lists: dict[Timer, list[tuple[int, Sequence[Launch]]]] = {}
+        self._programs: dict[Timer, list[tuple[int, Program, float]]] = {}
+        #: Flat triples of a queue, one of its parts, and the times that it runs that part.
+        self._terms: list[float] = []
+
+    def add(self, launches: Sequence[Launch], timer: Timer) -> int:
+        """Returns the queue's place in `time_us`. The caller keeps `launches` alive until `build`."""
+        queues, parts = self._queues, self._parts
+        count = len(queues)
+        queue = queues.setdefault((id(launches), timer), count)
+        if queue < count:
+            return queue
+        lists: Sequence[Sequence[Launch]] = (launches,)
+        if type(launches) is Launches:
+            lists = launches.lists
+            for program, tokens, passes in launches.scaled:
+                count = len(parts)
+                if (part := parts.setdefault((program, tokens, timer), count)) == count:
+                    self._programs.setdefault(timer, []).append((part, program, tokens))
+                self._terms += (queue, part, passes)
+        for listed in lists:
+            count = len(parts)
+            if (part := parts.setdefault((id(listed), timer), count)) == count:
+                self._lists.setdefault(timer, []).append((part, listed))
+            self._terms += (queue, part, 1)
+        return queue
+
+    def build(self, device: Device) -> None:
+        queues, parts, self._times = np.array(self._terms, dtype=float).reshape(-1, 3).T
+        self._term_queue, self._term_part = queues.astype(np.intp), parts.astype(np.intp)
+        self._tables = [self._table(device, timer) for timer in self._lists | self._programs]
+
+    def time_us(self, constants: Constants) -> Array:
+        parts = np.zeros(len(self._parts))
+        for table, owners, calls in self._tables:
+            parts += np.bincount(owners, table.time_us(constants) * calls, len(parts))
+        return np.bincount(self._term_queue, parts[self._term_part] * self._times, len(self._queues)).astype(float)
+
+    def _table(self, device: Device, timer: Timer) -> tuple[KernelTable, NDArray[np.intp], Array]:
+        """With the part that owns each of the table's kernels, and its calls there."""
+        lists = self._lists.get(timer, [])
+        launches = [launch for _, listed in lists for launch in listed]
+        operators = [launch.op for launch in launches]
+        owners = np.array([part for part, listed in lists for _ in listed], dtype=np.intp)
+        calls = np.array([launch.calls for launch in launches], dtype=float)
+        if timer not in self._programs:
+            return KernelTable(operators, device, timer), owners, calls
+        parts, programs, tokens = zip(*self._programs[timer], strict=True)
+        arrays = [_arrays(program) for program in programs]
+        gemms, gemm_calls, streams, token_bytes, stream_calls = (
+            np.concatenate(pieces, axis=-1) for pieces in zip(*arrays, strict=True)
+        )
+        gemm_counts = [len(program.gemms) for program in programs]
+        stream_counts = [len(program.streams) for program in programs]
+        part_numbers, token_counts = np.array(parts), np.array(tokens, dtype=float)
+        _size_gemms(GemmColumns(*gemms), np.ceil(token_counts).repeat(gemm_counts))
+        StreamColumns(*streams).bytes[:] += token_bytes * token_counts.repeat(stream_counts)
+        return (
+            KernelTable(operators, device, timer, gemms, streams),
+            np.concatenate([owners, part_numbers.repeat(gemm_counts), part_numbers.repeat(stream_counts)]),
+            np.concatenate([calls, gemm_calls, stream_calls]),
+        )
+
+
+def _size_gemms(gemms: GemmColumns, tokens: Array) -> None:
+    """A weight's gradient sums over the tokens. Every other matmul has a row for each."""
+    np.copyto(gemms.k, tokens, where=gemms.transposed > 0)
+    np.copyto(gemms.m, tokens, where=gemms.transposed == 0)
+
+
+@lru_cache(maxsize=8192)
+def _arrays(program: Program) -> _ProgramArrays:
+    streams = [stream for stream, _, _ in program.streams]
+    return _ProgramArrays(
+        gemms=gemm_table([gemm for gemm, _, _ in program.gemms]),
+        gemm_calls=np.array([calls for _, _, calls in program.gemms], dtype=float),
+        streams=stream_table([Stream(one.fixed_bytes, one.access, new_share=one.new_share) for one in streams]),
+        stream_token_bytes=np.array([stream.token_bytes for stream in streams], dtype=float),
+        stream_calls=np.array([calls for _, _, calls in program.streams], dtype=float),
+    )

@@ -1,0 +1,34 @@
+"""The registry of engines. Each has a module in `steptime.graph.engines`, which holds all else about it."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+
+class EngineEntry(NamedTuple):
+    module: str
+    #: Of the fields that only some engines read, this one's.
+    fields: tuple[str, ...] = ()
+    #: It schedules requests over a pool of cache, and so answers `serve` cases too.
+    is_server: bool = False
+
+
+TRAIN_ENGINES = {
+    "transformers": EngineEntry("transformers.train"),
+}
+GENERATE_ENGINES = {
+    "vllm": EngineEntry("vllm", ("memory_utilization",), is_server=True),
+    "sglang": EngineEntry("sglang", ("memory_utilization",), is_server=True),
+    "transformers": EngineEntry("transformers.generate", ("compile",)),
+    "native": EngineEntry("native", ("compile", "backend")),
+}
+
+if TYPE_CHECKING:
+    TrainEngineName = str
+    GenerateEngineName = str
+else:
+    TrainEngineName, GenerateEngineName = Literal[*TRAIN_ENGINES], Literal[*GENERATE_ENGINES]
+
+
+def unread_fields(engines: Mapping[str, EngineEntry], name: str) -> set[str]:
+    """The fields that other engines read, and this one does not."""
+    return {field for entry in engines.values() for field in entry.fields}.difference(engines[name].fields)
