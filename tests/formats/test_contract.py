@@ -163,6 +163,11 @@ def test_other_columns_are_kept_and_named(written):
     assert notes == [f"{path}: {reading.notes[0]}"]
 
 
+def test_common_columns_are_not_taken_for_slips(read):
+    reading = read("name,ttft_ms,date,image,ttft_p75_ms\na,1,today,cuda,2")
+    assert reading.results[0].tags == {"date": "today", "image": "cuda", "ttft_p75_ms": 2}
+
+
 def test_a_field_that_a_named_case_lacks_is_kept_and_named(read):
     reading = read("name,batch,time_us\na,4,1")
     assert (reading.results[0].tags, reading.notes[0].endswith("its name alone: batch")) == ({"batch": 4}, True)

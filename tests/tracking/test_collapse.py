@@ -45,7 +45,7 @@ def test_a_file_of_nothing_but_nan_fails_and_says_why(cli, table):
 
 
 @pytest.mark.parametrize("cell", ["NaN", "", "inf"])
-@pytest.mark.parametrize("metric", ["tpot_ms", "load_ms"])
+@pytest.mark.parametrize("metric", ["tpot_ms", "load_ms", "memory_gb"])
 def test_one_broken_metric_beside_a_sound_one_fails(table, metric, cell):
     header = f"name,version,ttft_ms,{metric}"
     both = table("runs.csv", header, [("a", "v1", 40, "7.50"), ("a", "v2", 40, cell)] * 3)

@@ -216,6 +216,8 @@ def _leaves(annotation: object) -> set[object]:
 
 
 _FIELDS_OF = {kind: frozenset(case_type.model_fields) for kind, case_type in CASE_TYPES.items()}
+# Beside a benchmark's name, memory_gb is what it used, and not the size of its device.
+_FIELDS_OF |= {kind: _FIELDS_OF[kind] - {"memory_gb"} for kind in _NAMED_KINDS}
 _TYPES = {
     name: {
         leaf

@@ -1,5 +1,6 @@
 """Sorts the columns of a steptime table into fields, metrics, provenance and tags, and catches misspelt ones."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
@@ -7,7 +8,7 @@ from steptime.formats.setting_columns import is_setting, parallel_axis
 from steptime.formats.table import Table
 from steptime.spec.case import FIELD_NAMES
 from steptime.spec.errors import SteptimeError
-from steptime.spec.metrics import METRICS, SUMMARY_SUFFIXES, base_metric
+from steptime.spec.metrics import METRICS, PERCENTILES, SUMMARY_SUFFIXES, base_metric
 from steptime.spec.result import NOT_FINITE_TAG, PROVENANCE
 
 VERSION_SUFFIX = "_version"
@@ -15,10 +16,29 @@ VERSION_SUFFIX = "_version"
 USUAL_TAGS = frozenset(("held_out", "device_ms", "kernels", NOT_FINITE_TAG))
 
 # Words in their own right that happen to lie one letter from a column.
-_INNOCENT = frozenset(("note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test"))
+_INNOCENT = frozenset(
+    (
+        *("note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test"),
+        *(
+            "date",
+            "gate",
+            "late",
+            "rates",
+            "race",
+            "grace",
+            "track",
+            "traces",
+            "image",
+            "replica",
+            "request",
+            "rollout",
+        ),
+    )
+)
 # Names of columns that are also values in rows, as in `op,attention,l4,compile`.
 _ALSO_VALUES = frozenset(("op", "attention", "compile", "optimizer"))
 _MAX_TAGS_NAMED = 20
+_PERCENTILE = re.compile(r"_p(\d{1,6})")
 _OTHER_NAMES = {
     "batch": ("batch_size", "bs", "micro_batch", "micro_batch_size", "per_device_train_batch_size"),
     "seq": ("seq_len", "seqlen", "seq_length", "sequence", "sequence_length", "context_length", "max_seq_length"),
@@ -42,7 +62,8 @@ _MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in othe
 _UNITS = ("ns", "us", "ms", "s", "sec", "seconds", "bytes", "mb", "mib", "gb", "gib")
 _BY_STEM = {name.rpartition("_")[0]: name for name in METRICS if name.endswith(("_us", "_ms", "_bytes"))}
 _SPELLINGS = sorted(
-    {*FIELD_NAMES, *METRICS, "fits", "status", "source", "commit", "timestamp", "held_out"}
+    # A column such as memory_mb is a measurement, and no slip for the size of a device.
+    {*(FIELD_NAMES - {"memory_gb"}), *METRICS, "fits", "status", "source", "commit", "timestamp", "held_out"}
     | {metric + suffix for metric in METRICS for suffix in SUMMARY_SUFFIXES}
 )
 _WITHOUT_UNDERSCORES = [name.replace("_", "") for name in _SPELLINGS]
@@ -91,7 +112,7 @@ def check_spelling(table: Table) -> list[str]:
 
 def near_miss(column: str, present: Collection[str]) -> str | None:
     """The column that `column` was probably meant to be, in a table that has the columns `present`."""
-    if column in USUAL_TAGS or column in _INNOCENT or is_setting(column):
+    if column in USUAL_TAGS or is_setting(column):
         return None
     typo, other = _typo_of(column), _other_name_of(column)
     # steptime's own output names its source, and holds whatever tags its results had.
@@ -117,7 +138,7 @@ def _other_name_of(column: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _typo_of(column: str) -> str | None:
-    if len(column) < 3 or is_known(column) or _other_name_of(column):
+    if len(column) < 3 or column in _INNOCENT or is_known(column) or _other_name_of(column):
         return None
     from rapidfuzz import process
     from rapidfuzz.distance import OSA
@@ -125,4 +146,10 @@ def _typo_of(column: str) -> str | None:
     word = column.replace("_", "")
     nearest = process.extract(word, _WITHOUT_UNDERSCORES, scorer=OSA.distance, score_cutoff=2, limit=None)
     names = (_SPELLINGS[index] for _, slips, index in nearest if len(_SPELLINGS[index]) >= _MIN_LENGTH_BY_SLIPS[slips])
-    return next(names, None)
+    # ttft_p75_ms is another figure than ttft_p95_ms, and no slip for it.
+    return next((name for name in names if not (_PERCENTILE.search(name) and _is_other_percentile(column))), None)
+
+
+def _is_other_percentile(column: str) -> bool:
+    percentile = _PERCENTILE.search(column)
+    return percentile is not None and int(percentile[1]) not in PERCENTILES

@@ -15,6 +15,7 @@ from steptime.spec.errors import SteptimeError
 
 # str.splitlines would also break at a form feed or U+2028 inside a cell.
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
+_DELIMITER = re.compile(r"[|,;\t]")
 
 
 def read_delimited(text: str, path: Path, score: HeaderScore) -> list[Table]:
@@ -130,7 +131,7 @@ def _layout(header: Header) -> tuple[str, bool, list[str]]:
 
 def _is_prose(line: str, header: Header) -> bool:
     """Whether the line parts one Markdown table from the next."""
-    return header.delimiter == "|" and not any(mark in line for mark in "|,;\t") and not RULE.fullmatch(line)
+    return header.delimiter == "|" and not _DELIMITER.search(line) and not RULE.fullmatch(line)
 
 
 def _rows(records: Iterable[tuple[int, list[str]]], header: Header, tidy: Callable[[str], str]) -> Iterator[RawRow]:

@@ -28,6 +28,7 @@ _NO_NUMBER = re.compile(r"nan|-?inf(inity)?|none|.*(oom|memory$|err|fail|crash|t
 _VIEWER_BREAK = re.compile(r"\b(stringclasses|bool) \d+\s*$")
 _VIEWER_TYPE = re.compile(r" (string(classes|lengths|date)|bool|u?int\d+|float\d+|listlengths|timestamp\[).*")
 _BAR = re.compile(r"(?<!\\)\|")
+_MARKUP = re.compile(r"[\\&`*]")
 _ESCAPE = re.compile(r"\\([!-/:-@\[-`{-~])")
 _EMPHASIS = re.compile(r"(\*\*|`)(.+)\1")
 
@@ -124,7 +125,7 @@ def unwrap(line: str) -> str:
 
 def markdown_cells(line: str) -> list[str]:
     line = line.strip().removeprefix("|")
-    if not any(mark in line for mark in "\\&`*"):
+    if not _MARKUP.search(line):
         return line.removesuffix("|").split("|")
     cells = _BAR.split(line)
     return [_markdown_text(cell.strip()) for cell in (cells if cells[-1] else cells[:-1])]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from steptime.spec.result import Cell
 
 # Not 2,000, which could also be a whole 2.
 _WHOLE_WITH_COMMAS = re.compile(r"[1-9]\d{0,2}(?!,000$)(,\d{3}){1,5}")
+# Which marks a number allows depends only on its shape, and a column has few shapes.
+_ANY_DIGIT = str.maketrans("23456789", "11111111")
 _MAX_WHOLE = 10**20
 _LABELS = ("name", "host", "run", "model", "size", "cc", "message", "warnings")
 NOT_AN_OBJECT = "it is not an object"
@@ -102,7 +104,7 @@ class Table:
                     continue
                 known = seen.get(column, ())
                 is_new = ("." in text and "." not in known) or ("," in text and "," not in known)
-                if is_new and (mark := _sure_mark(text)):
+                if is_new and (mark := _sure_mark(text.translate(_ANY_DIGIT))):
                     seen[column].add(mark)
         # A version such as 2.4 is written the same in every country, and a label may be anything.
         numeric = [marks for column, marks in seen.items() if "version" not in column and column not in _LABELS]
@@ -167,13 +169,15 @@ class Row:
 
     def whole(self, column: str) -> int | None:
         value = self.cells.get(column)
+        if value is None:
+            return None
         if (type(value) is int and abs(value) < _MAX_WHOLE) or (
             type(value) is str and value.isdecimal() and len(value) < 20
         ):
             return int(value)
         if type(value) is str and _WHOLE_WITH_COMMAS.fullmatch(value):
             return int(value.replace(",", ""))
-        number = self.number(column, whole=True) if value is not None else None
+        number = self.number(column, whole=True)
         if number is None or math.isnan(number):
             return None
         if not number.is_integer():
@@ -262,6 +266,7 @@ def _text_cell(text: str) -> str | None:
     return None if text in cells.EMPTY else text
 
 
+@lru_cache(maxsize=4096)
 def _sure_mark(text: str) -> DecimalMark | None:
     try:
         digits, _, readings = cells.read_quantity(text)

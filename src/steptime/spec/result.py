@@ -111,6 +111,8 @@ class Result:
         if self.case.kind not in ("custom", "kernel"):
             return self.metrics
         taken = {*PROVENANCE, *type(self.case).model_fields, *(f"{library}_version" for library in self.versions)}
+        if self.case.memory_gb is None:
+            taken.remove("memory_gb")
         cells = {}
         for name, value in self.metrics.items():
             column = name

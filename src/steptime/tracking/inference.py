@@ -20,7 +20,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtr, stdtrit
-from scipy.stats import false_discovery_control
 
 Floats = NDArray[np.float64]
 
@@ -194,4 +193,9 @@ def _relabellings(base_runs: int, new_runs: int, limit: int) -> Floats:
 
 
 def _discoveries(p_value: Floats) -> NDArray[np.bool_]:
+    # scipy.stats takes half a second to load, and the correction can only raise a p-value.
+    if p_value.min() > FALSE_DISCOVERY_RATE:
+        return np.zeros(len(p_value), dtype=bool)
+    from scipy.stats import false_discovery_control
+
     return np.asarray(false_discovery_control(p_value, method="bh") <= FALSE_DISCOVERY_RATE)

@@ -16,6 +16,7 @@ NAME = "PyTorch Chrome trace"
 # Each category as Kineto spells it now, and as it did before PyTorch 1.12.
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset")
 _ON_HOST = ("cpu_op", "Operator")
+_KEYS_READ = ("name", "dur", "block", "grid", "registers per thread", "registers_per_thread", "device")
 
 
 def recognises(columns: Collection[str]) -> bool:
@@ -72,7 +73,8 @@ def _outermost(events: Iterable[tuple[int, dict[str, Any]]]) -> set[int]:
 
 def _row(table: Table, number: int, event: dict[str, Any]) -> Row:
     arguments = event.get("args")
-    return table.nested((arguments if isinstance(arguments, dict) else {}) | event, number)
+    values = (arguments if isinstance(arguments, dict) else {}) | event
+    return table.nested({key: values[key] for key in _KEYS_READ if key in values}, number)
 
 
 def _launch(row: Row, devices: dict[str | None, str | None]) -> ProfiledLaunch:
