@@ -1,6 +1,5 @@
 """Measures this machine for `steptime calibrate`."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -16,6 +15,7 @@ from steptime.spec.device import Device, catalogue_devices, load_device, local_d
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result
+from steptime.spec.whole_file import write_whole
 from steptime.store import Store
 from steptime.sweep.budget import run_within
 from steptime.sweep.executor import LocalExecutor
@@ -71,6 +71,4 @@ def _measure_peaks(executor: LocalExecutor) -> Device:
 def _write_device(device: Device) -> None:
     path = local_device_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(tomli_w.dumps(device.model_dump(exclude_none=True)), encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, tomli_w.dumps(device.model_dump(exclude_none=True)))

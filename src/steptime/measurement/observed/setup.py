@@ -17,6 +17,7 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.models import catalogue
 from steptime.spec.models.load import architecture_from_config, load_architecture
 from steptime.spec.paths import home
+from steptime.spec.whole_file import write_whole
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _PEFT_EXTRAS = ("use_dora", "modules_to_save", "target_parameters", "layers_to_transform", "rank_pattern")
@@ -82,7 +83,7 @@ def _name_model(settings: Settings, config: Any) -> str:
     path = home().absolute() / "models" / f"{config.model_type}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        write_whole(path, text)
     return str(path)
 
 

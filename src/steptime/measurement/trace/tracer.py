@@ -27,6 +27,7 @@ from steptime.spec.case import Generate, Train
 from steptime.spec.collector import collector_paused
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.load import load_architecture
+from steptime.spec.whole_file import write_whole
 
 _WARMUP = Rule(min_warmup_s=0.1, max_warmup_s=0.5, min_time_s=0.1, max_time_s=0.5, min_samples=1)
 
@@ -56,7 +57,7 @@ def record_trace(
     if not kernels:
         raise SteptimeError("the profiler saw no kernels; CUPTI may be missing, or held by another profiler")
     if perfetto:
-        perfetto.write_text(json.dumps(profiled), encoding="utf-8")
+        write_whole(perfetto, json.dumps(profiled))
 
     notes = [_overhead_note(kernels, untraced_us, on_gpu, scaled=bool(layers))]
     if on_gpu:
