@@ -1,6 +1,7 @@
 """The `steptime` command, which `python -m steptime` also runs."""
 
 import gc
+import io
 import sys
 from typing import NoReturn
 
@@ -8,6 +9,9 @@ from typing import NoReturn
 def main() -> NoReturn:
     # Start-up and sweeps make many objects and free almost none, so frequent collections only cost time.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name with a letter that the locale lacks must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from steptime.cli.main import run
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+from contextlib import redirect_stdout
 from datetime import datetime
 
 import openpyxl
@@ -12,6 +13,7 @@ import pytest
 from steptime import Custom, Result, SteptimeError
 from steptime.formats.cases import read_cases
 from steptime.formats.source import MAX_CELL_CHARACTERS
+from steptime.reporting.tables import Format, write_rows
 from steptime.store import Store
 
 
@@ -171,6 +173,12 @@ def test_padded_quotes_and_numbers_as_text(read):
 
 def test_a_name_spelt_in_two_ways_is_pointed_out(read):
     assert "'gemm' and 'GEMM' are kept as different cases" in read("name,time_us\ngemm,1\nGEMM,2").notes[0]
+
+
+def test_csv_is_written_as_utf8_in_any_locale():
+    with redirect_stdout(io.TextIOWrapper(content := io.BytesIO(), "ascii", write_through=True)):
+        write_rows([{"name": "café"}], Format.CSV)
+        assert content.getvalue() == "name\ncafé\n".encode()
 
 
 def test_a_small_fraction_is_not_bytes(read):

@@ -107,7 +107,8 @@ class CaseReader:
 
     def _build(self, row: Row, texts: dict[str, str], as_stored: bool) -> tuple[Case, list[str]]:
         settings = [name for name in self._settings if name in texts]
-        texts = {name: text for name, text in texts.items() if name in FIELD_NAMES} if settings else texts
+        if settings:
+            texts = {name: text for name, text in texts.items() if name in FIELD_NAMES}
         kind = self._value(row, "kind", texts["kind"]) if "kind" in texts else self._defaults.get("kind")
         kind = kind or _evident_kind(texts.keys() | self._defaults.keys())
         if kind is None:

@@ -81,10 +81,11 @@ class _ResultReader:
         if not is_own_output:
             _check_bytes(row, metrics)
         result = Result(case, "imported", metrics=metrics)
-        result.tags = present({name: _tag(row, name) for name in (*field_tags, *self._tags)})
-        result.versions = present(
-            {name.removesuffix(columns.VERSION_SUFFIX): row.text(name) for name in self._libraries}
-        )
+        if field_tags or self._tags:
+            result.tags = present({name: _tag(row, name) for name in (*field_tags, *self._tags)})
+        if self._libraries:
+            versions = {name.removesuffix(columns.VERSION_SUFFIX): row.text(name) for name in self._libraries}
+            result.versions = present(versions)
         if ran_out or not PROVENANCE.isdisjoint(row.cells):
             _read_provenance(row, result, ran_out)
         # Even with its source column cut away, a prediction must not pass for a measurement.

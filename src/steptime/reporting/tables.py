@@ -1,6 +1,7 @@
 """Writes flat rows as a terminal table, CSV, JSON or Markdown."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -63,6 +64,9 @@ class _UnixLines:
 def write_rows(rows: Sequence[Row], format: Format, columns: Sequence[str] | None = None) -> None:
     """Print `rows` to stdout. CSV and JSON hold every column at full precision; people get `columns`, rounded."""
     every = list(dict.fromkeys(column for row in rows for column in row))
+    if format is not Format.TABLE and isinstance(sys.stdout, io.TextIOWrapper):
+        # Other programs read these, so they must not lose the letters that this locale lacks.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if format is Format.JSON:
         lines = (json.dumps({name: _finite(value) for name, value in row.items()}) for row in rows)
         sys.stdout.write("[" + ",\n ".join(lines) + "]\n")

@@ -23,13 +23,14 @@ class CaseIdentity(NamedTuple):
     added: dict[str, Any]
 
 
-def identity_of(case: Case) -> CaseIdentity:
-    later = _later_defaults(type(case))
-    effective = case.effective()
-    return CaseIdentity(
-        original={name: value for name, value in effective.items() if name not in later},
-        added={name: value for name, value in effective.items() if name in later and value != later[name]},
-    )
+def identity_of(case: Case, effective: dict[str, Any] | None = None) -> CaseIdentity:
+    """`effective` is `case.effective()`, for a caller that has it already."""
+    original = dict(effective or case.effective())
+    added = {}
+    for name, default in _later_defaults(type(case)).items():
+        if (value := original.pop(name, default)) != default:
+            added[name] = value
+    return CaseIdentity(original, added)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -80,17 +81,25 @@ def encode(results: Iterable[Result]) -> list[Record]:
 
 
 def _encode_case(case: Case) -> _EncodedCase:
-    given = {name: getattr(case, name) for name in sorted(case.model_fields_set)}
     # Defaults are written down too, so that a case keeps its meaning if a later release changes one.
-    defaults = {name: value for name, value in case.effective().items() if name not in given}
-    identity = identity_of(case)
+    defaults = case.effective()
+    identity = identity_of(case, defaults)
+    given = {name: getattr(case, name) for name in sorted(case.model_fields_set)}
+    for name in given:
+        defaults.pop(name, None)
     return _EncodedCase(
         case,
-        stored=_to_json({"given": given, "defaults": defaults}),
+        stored=f'{{"given":{_to_json(given)},"defaults":{_defaults_json(tuple(defaults), *defaults.values())}}}',
         original=_to_json(sorted(identity.original.items())),
-        added=_to_json(sorted(identity.added.items())),
+        added=_to_json(sorted(identity.added.items())) if identity.added else "",
         added_fields=tuple(identity.added),
     )
+
+
+@lru_cache(maxsize=256)
+def _defaults_json(names: tuple[str, ...], *values: object) -> str:
+    """The cases of one table mostly leave the same fields to their defaults."""
+    return _to_json(dict(zip(names, values, strict=True)))
 
 
 def decode_case(text: str, engine_version: str | None) -> Case:
