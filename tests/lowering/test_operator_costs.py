@@ -84,3 +84,17 @@ def test_between_nodes_the_network_sets_the_pace():
 
 def test_a_copy_to_the_host_runs_near_the_pcie_rate():
     assert 0.5 < 1e9 / PCIE_BYTES_PER_US / times_us(HostCopy(1e9))[0] < 1
+
+
+def test_on_hopper_cudnn_and_flash_attention_3_reach_their_published_rates():
+    """Shah et al. 2024, figure 5, causal at 16k: FlashAttention-2 335 TFLOP/s, cuDNN 539, FlashAttention-3 640."""
+    device, op = load_device("h100-sxm"), FusedAttention(1, 16, 16, 128, 16384, 16384, "bf16")
+    operators = [op._replace(kernel=kernel) for kernel in ("flash2", "cudnn", "flash3")]
+    times = KernelTable(operators, device, "graph").time_us(load_profile().constants(device, None))
+    assert list(op.flops / times / 1e6) == pytest.approx([335, 539, 640], rel=0.2)
+
+
+def test_on_ampere_they_have_no_newer_instructions_to_use():
+    op = FusedAttention(1, 16, 16, 128, 16384, 16384, "bf16")
+    flash2, cudnn, flash3 = times_us(*(op._replace(kernel=kernel) for kernel in ("flash2", "cudnn", "flash3")))
+    assert flash2 == cudnn == flash3

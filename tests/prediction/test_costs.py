@@ -30,7 +30,7 @@ attentions = st.builds(
     FusedAttention, st.integers(1, 256), st.sampled_from([8, 32, 64]), st.sampled_from([1, 8]),
     st.sampled_from([64, 80, 128, 256]), st.sampled_from([1, 2, 100, 2048]), st.integers(4096, 30000), dtypes,
     causal=st.booleans(), window=st.sampled_from([None, 1024]), backward=st.booleans(),
-    kernel=st.sampled_from(["flash2", "efficient", "serving"]), v_dim=st.none(),
+    kernel=st.sampled_from(["flash2", "flash3", "cudnn", "efficient", "serving"]), v_dim=st.none(),
     kv_dtype=st.sampled_from([None, "fp8"]),
 )  # fmt: skip
 sizes = st.integers(1, 10**10)

@@ -29,10 +29,13 @@ class Kernels(NamedTuple):
     joins_projections: bool = False
     #: A bias is added by a kernel of its own, not by the matmul.
     separate_bias: bool = False
-    #: flash (FlashAttention's own interface), sdpa or eager; or with an in-place cache, `FusedAttention.kernel`.
+    #: flash, flash3 or cudnn through their own interfaces, which skip padding and what a window hides; sdpa; eager.
+    #: With an in-place cache, `FusedAttention.kernel`.
     attention: str = "sdpa"
     #: The device has a fused kernel for grouped-query attention in this format.
     has_flash: bool = True
+    #: SDPA tries cuDNN before its own kernels.
+    prefers_cudnn: bool = False
     #: growing: copied whole at each step. static: written in place and read whole, under a mask. contiguous and paged:
     #: attention reads just what it needs in place, and the paged kernel writes the new keys too.
     cache: Literal["none", "growing", "static", "contiguous", "paged"] = "none"
@@ -111,6 +114,11 @@ def has_grouped_mm(device: Device, dtype: str) -> bool:
 def has_flash(device: Device, dtype: str) -> bool:
     """FlashAttention needs 16-bit inputs and Ampere or later, which is also when GPUs gained bf16."""
     return device.type != "gpu" or (dtype != "fp32" and device.supports("bf16"))
+
+
+def prefers_cudnn(device: Device, dtype: str) -> bool:
+    """torch's check_prefer_cudnn_attention: data-centre Hopper and Blackwell, in builds with cuDNN 9.15.1 or later."""
+    return device.generation in ("hopper", "blackwell") and dtype != "fp32"
 
 
 def check_flash(device: Device, dtype: str) -> None:

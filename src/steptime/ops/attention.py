@@ -37,7 +37,7 @@ class FusedAttention(NamedTuple):
     #: The backward pass alone.
     backward: bool = False
     #: Which implementation runs: flash2 (also SDPA's flash backend), efficient (SDPA's fallback for masks and fp32),
-    #: or serving (the best that vLLM and SGLang have for the device, over a paged cache).
+    #: flash3, cudnn, or serving (the best that vLLM and SGLang have for the device, over a paged cache).
     kernel: str = "flash2"
     #: Keys and values are one latent tensor, read once.
     shared_kv: bool = False

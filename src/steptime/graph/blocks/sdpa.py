@@ -12,6 +12,9 @@ from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 
 FLASH_MAX_HEAD_DIM = 256
+# The widest head for which SDPA lets cuDNN run a backward pass on every GPU.
+_CUDNN_MAX_HEAD_DIM = 128
+_OWN_INTERFACES = {"flash": "flash2", "flash3": "flash3", "cudnn": "cudnn"}
 
 
 class Heads(NamedTuple):
@@ -33,9 +36,14 @@ class Heads(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    #: flash2, efficient, math or eager.
+    #: flash2, flash3, cudnn, efficient, math or eager.
     kernel: str
     reads_mask: bool
+
+    @property
+    def repeats_keys(self) -> bool:
+        """transformers hands SDPA grouped keys only when there is no mask, and not every kernel takes them."""
+        return self.reads_mask or self.kernel in ("efficient", "math")
 
 
 def trace_scores(tape: Tape, heads: Heads) -> bool:
@@ -43,10 +51,10 @@ def trace_scores(tape: Tape, heads: Heads) -> bool:
     setup, size = tape.setup, tape.size
     choice = _choose_kernel(setup, heads)
     kv_heads = heads.kv_heads
-    if choice.kernel != "flash2" and kv_heads < heads.heads:
+    if choice.repeats_keys and kv_heads < heads.heads:
         kv_heads = heads.heads
-        tape.forward.by_batch(_repeat_keys, heads, size, choice.kernel, False)
-        tape.backward.by_batch(_repeat_keys, heads, size, choice.kernel, True)
+        tape.forward.by_batch(_repeat_keys, heads, size, choice, False)
+        tape.backward.by_batch(_repeat_keys, heads, size, choice, True)
     if tape.weight_size != size and not tape.kernels.compiled:
         tape.both("cast", (heads.heads + kv_heads) * heads.head_dim / 2, AUTOCAST._replace(calls=2))
     if choice.kernel in ("eager", "math"):
@@ -73,10 +81,13 @@ def _choose_kernel(setup: PassSetup, heads: Heads) -> _Choice:
     asked, narrow = setup.kernels.attention, heads.head_dim <= FLASH_MAX_HEAD_DIM
     if asked == "eager":
         return _Choice("eager", reads_mask=True)
-    if asked == "flash" and narrow and not heads.sparse:
-        return _Choice("flash2", reads_mask=False)
+    if asked in _OWN_INTERFACES and narrow and not heads.sparse:
+        return _Choice(_OWN_INTERFACES[asked], reads_mask=False)
+    cudnn = setup.kernels.prefers_cudnn and heads.head_dim <= _CUDNN_MAX_HEAD_DIM
     if setup.masked or heads.sparse or (heads.window is not None and heads.window <= setup.filled_window):
-        return _Choice("efficient", reads_mask=True)
+        return _Choice("cudnn" if cudnn else "efficient", reads_mask=True)
+    if cudnn:
+        return _Choice("cudnn", reads_mask=False)
     if not narrow or heads.head_dim != heads.v_dim:
         return _Choice("efficient", reads_mask=False)
     if setup.kernels.has_flash:
@@ -85,13 +96,13 @@ def _choose_kernel(setup: PassSetup, heads: Heads) -> _Choice:
     return _Choice("efficient" if heads.heads == heads.kv_heads else "math", reads_mask=False)
 
 
-def _takes_grouped_keys(kernel: str, group: Sequences) -> bool:
-    return kernel == "flash2" or (kernel == "efficient" and group.new_tokens == 1)
+def _takes_grouped_keys(choice: _Choice, group: Sequences) -> bool:
+    return not choice.repeats_keys or (choice.kernel == "efficient" and group.new_tokens == 1)
 
 
-def _repeat_keys(batch: Batch, heads: Heads, size: float, kernel: str, backward: bool) -> list[Launch]:
+def _repeat_keys(batch: Batch, heads: Heads, size: float, choice: _Choice, backward: bool) -> list[Launch]:
     """Keys and values are each copied for every query head, of which about four share one."""
-    keys = sum(group.size * heads.kv_len(group) for group in batch.groups if not _takes_grouped_keys(kernel, group))
+    keys = sum(group.size * heads.kv_len(group) for group in batch.groups if not _takes_grouped_keys(choice, group))
     row = KernelRow("repeat, or sum the copies", size / 4, size, "reduction" if backward else "strided", calls=2)
     return stream_launches("attention", keys * heads.heads * (heads.head_dim + heads.v_dim) / 2, row) if keys else []
 
@@ -105,7 +116,7 @@ def _fused(batch: Batch, setup: PassSetup, heads: Heads, choice: _Choice, backwa
         op = FusedAttention(
             group.size,
             heads.heads,
-            heads.kv_heads if _takes_grouped_keys(choice.kernel, group) else heads.heads,
+            heads.kv_heads if _takes_grouped_keys(choice, group) else heads.heads,
             heads.head_dim,
             group.new_tokens,
             kv_len,

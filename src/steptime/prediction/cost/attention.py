@@ -22,6 +22,8 @@ _READS = (
     Constant("attention_split_us", "us", 5.5, 0.4, "device", "Combining the parts of a split KV cache."),
     Constant("attention_overlap", "exponent", 2.5, 0.4, "device", "How well math hides DRAM time.", 20),
     Constant("attention_flash2_ratio", "ratio", 1, 0.12, "device", "FlashAttention-2's math time against expected."),
+    Constant("attention_flash3_ratio", "ratio", 1, 0.12, "device", "FlashAttention-3's math time against a server's."),
+    Constant("attention_cudnn_ratio", "ratio", 1.12, 0.12, "device", "cuDNN's math time against a server's kernel."),
     Constant("attention_efficient_ratio", "ratio", 1.7, 0.2, "device", "SDPA's fallback against FlashAttention-2."),
     Constant("attention_backward_ratio", "ratio", 1.12, 0.12, "device", "Time for a backward FLOP against forward."),
     Constant("attention_traffic_ratio", "ratio", 1.1, 0.15, "device", "Prefill's DRAM traffic against the least."),
@@ -68,6 +70,8 @@ class _AttentionColumns(NamedTuple, Generic[_Value]):
     backward: _Value
     serving: _Value
     efficient: _Value
+    flash3: _Value
+    cudnn: _Value
 
 
 class AttentionCost:
@@ -81,6 +85,7 @@ class AttentionCost:
         width, peak, flops = columns.width, columns.peak_flops, columns.flops
         self.reach, self.key_bytes, self.bytes = columns.reach, columns.key_bytes, columns.bytes
         self.backward, self.serving, self.efficient = columns.backward, columns.serving, columns.efficient
+        self.flash3, self.cudnn = columns.flash3, columns.cudnn
         self.peak_us = flops / peak * 1e6
         self.least_us = common.datasheet_us(device, self.peak_us, self.bytes)
         # A server sends even a one-token prompt through its prefill kernel.
@@ -100,7 +105,8 @@ class AttentionCost:
         walks_per_sm = self.query_heads / packed / device.sms
         self.prefill_waves = _waves(walks_per_sm * tiles)
         longest = np.minimum(self.reach + _TILE_ROWS, kv_len)
-        key_us = _TILE_ROWS * pair_us / np.where(self.serving, 1, _AMPERE_KERNEL_SHARE.get(device.generation, 1.0))
+        native = np.logical_or.reduce([self.serving, self.flash3, self.cudnn])
+        key_us = _TILE_ROWS * pair_us / np.where(native, 1, _AMPERE_KERNEL_SHARE.get(device.generation, 1.0))
         self.longest_walk_us = longest * key_us
         self.mean_walks_us = walks_per_sm * _keys_walked(tiles, positions, kv_len, longest, causal) * key_us
 
@@ -119,7 +125,9 @@ class AttentionCost:
         return Cost(floor + paging + busy, {"compute": compute, "memory": memory, "launch": floor})
 
     def _prefill_us(self, c: Constants) -> Array:
-        ratio = np.where(self.serving, 1, c["attention_flash2_ratio"]) / c["attention_efficiency"]
+        ratio = np.where(self.serving, 1, c["attention_flash2_ratio"])
+        ratio = np.where(self.flash3, c["attention_flash3_ratio"], ratio)
+        ratio = np.where(self.cudnn, c["attention_cudnn_ratio"], ratio) / c["attention_efficiency"]
         ratio *= np.where(self.efficient, c["attention_efficient_ratio"], 1)
         starts = (self.prefill_waves[0] + self.prefill_waves[1] * c["attention_tail_ratio"]) * c["attention_tile_us"]
         mean, longest = self.mean_walks_us * ratio, self.longest_walk_us * ratio
@@ -150,6 +158,8 @@ def _waves(tiles_per_sm: Array) -> tuple[Array, Array]:
 
 def _row(op: FusedAttention, device: Device) -> _AttentionColumns[float]:
     width = op.head_dim + (op.v_dim or op.head_dim)
+    # Before Hopper, every kernel has the same instructions to work with, and runs as FlashAttention-2 does.
+    has_newer_instructions = device.generation in _AMPERE_KERNEL_SHARE
     return _AttentionColumns(
         batch=op.batch,
         heads=op.heads,
@@ -166,6 +176,8 @@ def _row(op: FusedAttention, device: Device) -> _AttentionColumns[float]:
         backward=op.backward,
         serving=op.kernel == "serving",
         efficient=op.kernel == "efficient" and op.dtype != "fp32",
+        flash3=op.kernel == "flash3" and has_newer_instructions,
+        cudnn=op.kernel == "cudnn" and has_newer_instructions,
     )
 
 
