@@ -25,6 +25,10 @@ def main() -> None:
     args = parser.parse_args()
     suite, layer = load_suite(args.suite), layer_path(args.suite)
     rows = {source.name: rows_to_fit(source, args.folder, suite.most_rows) for source in suite.sources}
+    for source in suite.sources:
+        runs = [run for table in source.tables if table.fitted for run in table.read(args.folder)]
+        expressed = sum(run.case is not None for run in runs)
+        print(f"{source.name}: {expressed:,} of {len(runs):,} runs are valid cases, {len(rows[source.name]):,} fitted")
     others = () if layer == BASE else tuple(path for path in shipped_layers() if path != layer)
     calibration = fit_suite(suite, rows, others)
     # The blind errors are the scoreboard's, and stay until it is run again.

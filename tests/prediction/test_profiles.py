@@ -70,6 +70,9 @@ def test_a_retired_constant_is_ignored(written, monkeypatch):
         ("version = 1\n[device.l40s]\ngemm_floor_us = nan", "give a number from"),
         ("version = 1\n[device.l40s]\ngemm_floor_us = '3'", "give a number from"),
         ("version = 1\n[device.l40s]\ndispatch_us = 3", "describes a host"),
+        ("version = 1\n[engine]\ngemm_floor_us = 3", "describes a device"),
+        ("version = 1\nengine = 3", "must be a table"),
+        ("version = 1\n[[blind]]\nrows = 3", "lacks workload"),
         ("version = 1\n[host.lab]\ndispatch_us = 3", "bare value"),
         ("version = 1\n[[evidence]]\nrows = 3", "lacks workload"),
     ],
@@ -91,6 +94,12 @@ def test_shipped_hosts_do_not_colour_the_default():
     assert profile.constants(device, "nvidia")["pcie_octet_speed"] < default["pcie_octet_speed"]
 
 
+def test_a_quirk_is_zero_except_in_the_host_that_showed_it():
+    profile, device = load_profile(), load_device("a100-sxm-80gb")
+    assert [profile.constants(device, host)["cache_flush_us"] for host in (None, "lab")] == [0, 0]
+    assert profile.constants(device, "ibm-ado")["cache_flush_us"] > 0
+
+
 def test_one_slow_host_among_the_users_own_does_not_set_their_default(written):
     hosts = "version = 1\n[host.slow.l40s]\ndispatch_us = 500\n"
     device = load_device("l40s")
@@ -109,7 +118,7 @@ def test_an_unmeasured_device_borrows_from_its_generation():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"host": "elsewhere"}, "another host"),
+        ({"host": "elsewhere"}, "never saw"),
         ({"device": "h100-sxm"}, "the nearest check"),
         ({"model": "llama-3.1-8b"}, "model"),
         ({"model": "deepseek-v2-lite"}, "kind of layer"),

@@ -176,7 +176,8 @@ def _check(
     Returns the number of rows checked, and which of the series' own observations are outliers.
     """
     constants = profile.constants(series.key.device, series.key.host)
-    count, limits, is_bad = 0, {}, []
+    count, is_bad = 0, []
+    limits: dict[str, float] = {}
     for part in _parts(series, rest, skipped):
         count += len(part.results)
         residuals = part.residuals(constants)
