@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from steptime.api.calibrate import calibrate
     from steptime.api.compare import compare, measure_commits
     from steptime.api.devices import devices
+    from steptime.api.diagnose import diagnose
     from steptime.api.evaluate import evaluate
     from steptime.api.export import export
     from steptime.api.from_config import read_config
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from steptime.calibration.evaluate import Evaluation
     from steptime.calibration.fit import Calibration
     from steptime.callback import SteptimeCallback
+    from steptime.diagnosis.findings import Diagnosis
     from steptime.dryrun.pricing import DryRun
     from steptime.spec.case import Custom, Generate, Op, Serve, Train
     from steptime.spec.device import Device
@@ -43,6 +45,7 @@ __all__ = [
     "Comparison",
     "Custom",
     "Device",
+    "Diagnosis",
     "DryRun",
     "Evaluation",
     "Generate",
@@ -56,6 +59,7 @@ __all__ = [
     "calibrate",
     "compare",
     "devices",
+    "diagnose",
     "evaluate",
     "expand",
     "explain",
@@ -91,6 +95,8 @@ _HOMES = {
     "predict_cases": "api.predict",
     "predict_script": "api.predict_script",
     "predict_step": "api.predict_script",
+    "diagnose": "api.diagnose",
+    "Diagnosis": "diagnosis.findings",
     "DryRun": "dryrun.pricing",
     "predict_table": "api.predict",
     "remedies": "api.predict",

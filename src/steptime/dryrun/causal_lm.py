@@ -1,8 +1,10 @@
 """A plain training loop over a model of transformers, for a family that steptime has no graph for."""
 
 import json
+import tempfile
 from functools import lru_cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from steptime.dryrun.process import Program, RunLimits, dry_run
@@ -91,7 +93,10 @@ class _TrainingLoop:
             options["attn_implementation"] = _ATTENTION.get(case.attention, "flash_attention_2")
         if case.precision == "tf32":
             torch.set_float32_matmul_precision("high")
-        config = AutoConfig.for_model(**self._config)
+        with tempfile.TemporaryDirectory() as folder:
+            # Only transformers' own reader knows how its files spell values such as infinity.
+            Path(folder, "config.json").write_text(json.dumps(self._config), encoding="utf-8")
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
         model = model.to(device).train()
         if case.checkpointing:

@@ -86,6 +86,9 @@ def observed_result(
         metrics["peak_memory_bytes"] = peak_bytes
     unmodelled = [*setup.unmodelled, *(["images or audio"] if any(step.has_media for step in timed) else [])]
     tags: dict[str, Cell] = {"recorded_by": "callback", "steps": len(timed)}
+    positions = sum(rows * length for step in timed for rows, length in zip(step.rows, step.lengths, strict=True))
+    tags["padding_share"] = 1 - sum(step.tokens for step in timed) / positions
+    tags["padded_seq"] = positions / sum(sum(step.rows) for step in timed)
     return Result(
         _tracked_only(case) if unmodelled else case,
         "measured",
