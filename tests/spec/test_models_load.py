@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "models"
 
 
 def tiny(family="llama", **changes):
-    return json.loads((FIXTURES / f"{family}.json").read_text()) | changes
+    return json.loads(next(FIXTURES.rglob(f"{family}.json")).read_text()) | changes
 
 
 def refusal(load, source):
@@ -30,7 +30,7 @@ def refusal(load, source):
 
 
 def test_every_family_has_a_tiny_config():
-    assert {path.stem for path in FIXTURES.glob("*.json")} == FAMILIES.keys() - NOT_IN_TRANSFORMERS
+    assert {path.stem for path in FIXTURES.rglob("*.json")} == FAMILIES.keys() - NOT_IN_TRANSFORMERS
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,7 @@ def test_paths_without_a_config(tmp_path):
         (tiny("qwen3", layer_types=["full_attention"]), "each of the 2 layers"),
         (tiny("gpt2", add_cross_attention=True), "add_cross_attention"),
         (tiny("gemma3_text", use_bidirectional_attention=True), "Bidirectional"),
-        (tiny("gemma4_text", hidden_size_per_layer_input=256), "E2B"),
-        (tiny("gemma4_text", num_kv_shared_layers=1), "num_kv_shared_layers"),
+        (tiny("gemma4_text", num_kv_shared_layers=2), "num_kv_shared_layers"),
         (tiny("deepseek_v3", moe_layer_freq=2), "moe_layer_freq"),
         (tiny("nemotron_h", hybrid_override_pattern="M?"), "'?'"),
         (tiny(hidden_size=0), "hidden_size is 0"),

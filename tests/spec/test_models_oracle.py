@@ -23,7 +23,9 @@ transformers = pytest.importorskip("transformers")
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "models"
 BUILDABLE = sorted(FAMILIES.keys() - NOT_IN_TRANSFORMERS)
 # AutoModelForCausalLM has no class for these, which transformers builds only inside a multimodal model.
-HEADLESS = MEASURED_AS.keys()
+HEADLESS = {*MEASURED_AS, "step3p5"}
+E2B = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
+E2B |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "use_double_wide_mlp": True}
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8, "num_key_value_heads": None}),
     ("llama", {"tie_word_embeddings": True}),
@@ -43,6 +45,7 @@ VARIANTS = [
     ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
     ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 8, "qkv_bias": False}),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 8}),
+    ("gemma4_text", E2B),
     ("phimoe", {"lm_head_bias": True, "attention_bias": True}),
     ("nemotron_h", {"moe_latent_size": 24, "use_bias": True, "mlp_bias": True, "use_conv_bias": False}),
 ]
@@ -52,7 +55,7 @@ TINY = [pytest.param(family, {}, id=family) for family in BUILDABLE] + [
 
 
 def tiny(family, changes=()):
-    return json.loads((FIXTURES / f"{family}.json").read_text()) | dict(changes)
+    return json.loads(next(FIXTURES.rglob(f"{family}.json")).read_text()) | dict(changes)
 
 
 def their_config(fields):
@@ -80,7 +83,10 @@ def count_params(model):
 def their_linears(model):
     found = Counter()
     for path, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and path != "lm_head":
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and path not in (
+            "lm_head",
+            "model.per_layer_model_projection",
+        ):
             shape = module.weight.shape if isinstance(module, transformers.Conv1D) else module.weight.T.shape
             found[path.rpartition(".")[2], *shape, module.bias is not None] += 1
     return found
@@ -138,7 +144,7 @@ def test_omitted_keys_take_the_defaults_of_transformers(family):
     fields = {"model_type": family, "hidden_size": 768, "num_hidden_layers": 6}
     fields |= {
         "deepseek_v2": {"num_experts_per_tok": 2},
-        "gemma4_text": {"hidden_size_per_layer_input": 0},
+        "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
         "llama4_text": {"hidden_size": 640},
         "ministral": {"head_dim": 24},
         "hunyuan_v1_dense": {"head_dim": 24},
@@ -190,7 +196,7 @@ def test_real_checkpoints_have_the_parameters_of_transformers(shared):
             if model.family in transformers.CONFIG_MAPPING and model.family not in seen:
                 seen.add(model.family)
                 assert model.params == count_params(build(load_config(str(folder)))), folder.name
-    assert answered >= 73
+    assert answered == 84
 
 
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -238,9 +238,8 @@ def test_files_that_are_not_the_models_weights_are_a_warning(tmp_path):
 
 def test_no_quantised_checkpoint_is_read_as_16_bit(shared):
     for path in [*(shared / "checkpoints").glob("*FP[48]*"), shared / "faults" / "setups" / "modelopt-fp8-70b"]:
-        if "V4" not in path.name and "Step" not in path.name:
-            model = load_architecture(str(path))
-            assert weight_bytes(model) < 1.1 * model.params, path.name
+        model = load_architecture(str(path))
+        assert weight_bytes(model) < 1.1 * model.params, path.name
 
 
 JUNK = st.sampled_from([None, True, -1, 0, 3, 10**30, 1.5, "", "x", [], [1], [[]], {}, {"a": 1}, {"a": {"weights": 1}}])

@@ -107,6 +107,11 @@ class ModelConfig:
                 raise NotModelledError(f"{key} holds {_show(entry)}, which is not modelled for this model_type")
         return value
 
+    def without_mtp_layers(self, *keys: str) -> "ModelConfig":
+        """With these lists cut to the model's depth. They go on for the layers of multi-token prediction."""
+        lists = {key: value[: self.depth] for key in keys if isinstance(value := self.get(key), list)}
+        return ModelConfig(self._values | lists, {})
+
     def refuse(self, key: str, feature: str) -> None:
         """Stop at a variant that would otherwise be answered as if it were the plain model."""
         if self.get(key):

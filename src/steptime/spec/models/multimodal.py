@@ -23,6 +23,9 @@ MULTIMODAL = {
     "gemma4": Multimodal("gemma4_text", gemma.gemma4, tied=True),
     "gemma4_unified": Multimodal("gemma4_unified_text", gemma.gemma4_unified, tied=True),
     "kimi_k25": Multimodal("deepseek_v3", others.kimi),
+    "kimi_k3": Multimodal("kimi_k3_text", others.kimi),
+    "minimax_m3_vl": Multimodal("minimax_m3_vl_text", None),
+    "step3p7": Multimodal("step3p5", None, may_be_flat=True),
     "llama4": Multimodal("llama4_text", others.llama4),
     "llava": Multimodal("llama", others.llava),
     # Mistral Small 3.1 gives no tie_word_embeddings and is not tied; Ministral 3 3B gives it under text_config.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from steptime.spec.architecture import Architecture, Layer
-from steptime.spec.blocks import Attention, Experts, Mlp
+from steptime.spec.blocks import Attention, Experts, Extras, Linear, Mlp
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.config import MAX_POSITIONS, ModelConfig
 from steptime.spec.models.families import parts
@@ -38,18 +38,41 @@ def _dense(config: ModelConfig, attention: Attention, interval: int) -> Architec
 
 
 def gemma4(config: ModelConfig) -> Architecture:
-    config.refuse("hidden_size_per_layer_input", "An embedding for each layer, as in Gemma 4 E2B and E4B")
-    config.refuse("num_kv_shared_layers", "A KV cache shared between layers")
     # "vision" concerns image tokens alone.
     if config.get("use_bidirectional_attention") != "vision":
         config.refuse("use_bidirectional_attention", "Bidirectional attention")
     types = config.per_layer("layer_types", (FULL, SLIDING), parts.every(config, 6, FULL, SLIDING))
     types = [*types[:-1], FULL]
-    feed_forward = _gemma4_experts(config) if config.flag("enable_moe_block") else _mlp(config)
-    norms = 7 if isinstance(feed_forward, Experts) else 4
-    shapes = _gemma4_shapes(config, types)
-    blocks = (_gemma4_attention(config, kind, layer_shape) for kind, layer_shape in zip(types, shapes, strict=True))
-    return _decoder(config, (Layer(block, feed_forward, norms) for block in blocks))
+    first_borrower = config.depth - config.size("num_kv_shared_layers", 0, least=0, most=config.depth - 1)
+    shapes = enumerate(zip(types, _gemma4_shapes(config, types), strict=True))
+    layers = [_gemma4_layer(config, kind, own, borrows_kv=index >= first_borrower) for index, (kind, own) in shapes]
+    if not config.get("hidden_size_per_layer_input"):
+        return _decoder(config, layers)
+    return _with_layer_embeddings(config, layers)
+
+
+def _gemma4_layer(config: ModelConfig, kind: str, layer_shape: ModelConfig, *, borrows_kv: bool) -> Layer:
+    attention, mlp = _gemma4_attention(config, kind, layer_shape), _mlp(config)
+    if borrows_kv:
+        queries, *_, output = attention.linears
+        attention = replace(attention, linears=(queries, output), other_params=attention.head_dim, borrows_kv=True)
+        if config.flag("use_double_wide_mlp"):
+            mlp = parts.gated_mlp(config.hidden, 2 * mlp.width, mlp.activation)
+    if config.flag("enable_moe_block"):
+        return Layer(attention, _gemma4_experts(config, mlp), norms=7)
+    return Layer(attention, mlp, norms=4)
+
+
+def _with_layer_embeddings(config: ModelConfig, layers: list[Layer]) -> Architecture:
+    """E2B and E4B look up a narrow embedding for each layer, which gates a third residual branch."""
+    hidden, width = config.hidden, config.size("hidden_size_per_layer_input")
+    extras = Extras(
+        whole=(Linear("per_layer_input_gate", hidden, width), Linear("per_layer_projection", width, hidden))
+    )
+    model = _decoder(config, (replace(layer, norms=layer.norms + 1, extras=extras) for layer in layers))
+    # The table, a projection of the main embedding that is added to it, and their norm.
+    rows = config.size("vocab_size_per_layer_input", 262144) + hidden
+    return replace(model, other_params=rows * config.depth * width + width)
 
 
 def _gemma4_shapes(config: ModelConfig, types: list[str]) -> list[ModelConfig]:
@@ -86,9 +109,8 @@ def _gemma4_attention(config: ModelConfig, kind: str, layer_shape: ModelConfig) 
     return block
 
 
-def _gemma4_experts(config: ModelConfig) -> Experts:
+def _gemma4_experts(config: ModelConfig, dense: Mlp) -> Experts:
     """The dense MLP runs beside the routed experts, so it is their shared expert."""
-    dense = _mlp(config)
     expert = parts.gated_mlp(config.hidden, config.size("moe_intermediate_size"), dense.activation, fused=True)
     block = parts.experts(config, "num_experts", expert, "top_k_experts")
     router_scales = config.hidden + block.count
