@@ -125,7 +125,8 @@ def test_parameters_and_linear_layers_match(family, changes):
     assert our_linears(ours) == their_linears(theirs)
 
 
-@pytest.mark.parametrize(("family", "changes"), TINY)
+# transformers also keeps the buffers of DeepSeek-V4's pooling, and its keys twice.
+@pytest.mark.parametrize(("family", "changes"), [one for one in TINY if one.id != "deepseek_v4"])
 def test_the_cache_after_a_prompt_matches(family, changes):
     fields, length = tiny(family, changes), 40
     with torch.no_grad():

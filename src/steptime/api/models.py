@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from steptime.graph.cache import request_cache
 from steptime.graph.setup import FUSED_DECODER, PassSetup
+from steptime.graph.storage import requested_storage
 from steptime.spec.models.catalogue import catalogue_names
 from steptime.spec.models.families.registry import FAMILIES, RENAMED
 from steptime.spec.models.load import hub_id_of, load_architecture
@@ -32,6 +33,12 @@ class ModelSummary:
     #: Recurrent state for each request.
     state_bytes: int
     hub_id: str | None
+    #: Of the vision tower and its projector, with any audio encoder.
+    vision_params: int = 0
+    #: The language model as its checkpoint stores it, with unquantised weights in 16 bits.
+    weight_bytes: int = 0
+    #: The KV cache format that the checkpoint asks for.
+    kv_dtype: str | None = None
 
 
 def models(*names: str) -> list[ModelSummary]:
@@ -60,4 +67,7 @@ def _summarise(name: str) -> ModelSummary:
         kv_bytes_per_token=round(cache.bytes_at(1) - cache.state_bytes),
         state_bytes=round(cache.state_bytes),
         hub_id=hub_id_of(name),
+        vision_params=model.vision.params if model.vision else 0,
+        weight_bytes=round(requested_storage(model, None).weight_bytes(model, _SERVED_IN_BF16.size)),
+        kv_dtype=model.kv_format,
     )

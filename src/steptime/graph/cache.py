@@ -32,15 +32,19 @@ def request_cache(model: Architecture, setup: PassSetup) -> RequestCache:
         mixer = layer.mixer
         if isinstance(mixer, Recurrent):
             state += count * state_bytes(setup, mixer)
+        elif isinstance(mixer, Attention):
+            by_window[mixer.window] += count * token_bytes(setup, mixer)
+            if further := _further_token_bytes(setup, mixer):
+                by_window[None] += count * further
         elif mixer:
-            by_window[mixer.window if isinstance(mixer, Attention) else None] += count * token_bytes(setup, mixer)
+            by_window[None] += count * token_bytes(setup, mixer)
     return RequestCache(tuple(by_window.items()), state)
 
 
 def token_bytes(setup: PassSetup, mixer: Mixer) -> float:
     size = DTYPE_BYTES[setup.kv_dtype]
     if isinstance(mixer, Attention):
-        return 2 * mixer.kv_heads * mixer.head_dim * size
+        return 0 if mixer.borrows_kv else mixer.kv_heads * _head_bytes(mixer, size)
     if not isinstance(mixer, LatentAttention):
         return 0
     latent = (mixer.kv_rank + mixer.rope_dim) * size
@@ -52,6 +56,20 @@ def token_bytes(setup: PassSetup, mixer: Mixer) -> float:
     # scales too, and leaves the rotated part in 16 bits: 656 bytes for DeepSeek-V3.2 (vLLM's fp8_ds_mla).
     scaled = 1 + 4 / 128
     return (mixer.kv_rank * scaled + 2 * mixer.rope_dim if size == 1 else latent) + mixer.indexer.head_dim * scaled
+
+
+def _head_bytes(mixer: Attention, size: float) -> float:
+    if not mixer.keys_are_values:
+        return (mixer.head_dim + mixer.value_dim) * size
+    # In fp8, the rotated part stays in 16 bits and each 64 values have a scale: vLLM's 584 bytes for DeepSeek-V4.
+    return mixer.head_dim * (1 + 1 / 64) + mixer.rotary_dim if size == 1 else mixer.head_dim * size
+
+
+def _further_token_bytes(setup: PassSetup, mixer: Attention) -> float:
+    """What no window limits: pooled keys, and an indexer's keys."""
+    pooled = token_bytes(setup, mixer) if mixer.compression else 0
+    indexed = mixer.indexer.head_dim * DTYPE_BYTES[setup.kv_dtype] if mixer.indexer else 0
+    return (pooled + indexed) / (mixer.compression or 1)
 
 
 def state_bytes(setup: PassSetup, mixer: Recurrent) -> float:

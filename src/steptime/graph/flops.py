@@ -26,7 +26,8 @@ def mixing_flops(architecture: Architecture, q_len: float, kv_len: float) -> flo
     for layer, count in architecture.layers:
         mixer = layer.mixer
         if isinstance(mixer, Attention):
-            total += count * 4 * mixer.heads * mixer.head_dim * visible_pairs(q_len, kv_len, True, mixer.window)
+            pairs = visible_pairs(q_len, kv_len, True, mixer.reach(position=kv_len - q_len / 2))
+            total += count * 2 * mixer.heads * (mixer.head_dim + mixer.value_dim) * pairs
         elif isinstance(mixer, LatentAttention):
             pairs = visible_pairs(q_len, kv_len, True, mixer.indexer.top_k if mixer.indexer else None)
             total += count * 2 * mixer.heads * (mixer.nope_dim + mixer.rope_dim + mixer.v_dim) * pairs

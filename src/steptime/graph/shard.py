@@ -1,5 +1,6 @@
 """The part of each layer that one GPU holds, as a narrower model (Megatron-LM, section 3; GShard)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import ceil
@@ -37,7 +38,8 @@ def _shard(architecture: Architecture, tp: int, ep: int, etp: int, field: str) -
             )
         if block:
             block = _experts(block, tp, ep, etp) if isinstance(block, Experts) else _mlp(block, tp)
-        layers.append((replace(layer, mixer=_mixer(mixer, tp) if mixer else None, feed_forward=block), count))
+        extras = layer.extras and replace(layer.extras, split=_columns(layer.extras.split, tp))
+        layers.append((replace(layer, mixer=mixer and _mixer(mixer, tp), feed_forward=block, extras=extras), count))
     return replace(architecture, layers=tuple(layers), vocab=ceil(architecture.vocab / tp))
 
 
@@ -66,7 +68,7 @@ def _attention(block: Attention, gpus: int) -> Attention:
     heads, kv_heads = block.heads // gpus, max(block.kv_heads // gpus, 1)
     *inputs, output = block.linears
     queries, keys = heads * block.head_dim * (1 + block.output_gate), kv_heads * block.head_dim
-    widths = [queries + 2 * keys] if len(inputs) == 1 else [queries, keys, keys]
+    widths = [queries + 2 * keys] if block.fuses_qkv else [queries, keys, kv_heads * block.value_dim]
     split = (linear._replace(outputs=width) for linear, width in zip(inputs, widths, strict=False))
     return replace(
         block, heads=heads, kv_heads=kv_heads, linears=(*split, output._replace(inputs=output.inputs // gpus))
@@ -93,5 +95,8 @@ def _mlp(block: Mlp, gpus: int) -> Mlp:
 def _split(linears: tuple[Linear, ...], gpus: int) -> tuple[Linear, ...]:
     """The input projections by columns and the output's by rows, which leaves one sum over the GPUs."""
     *inputs, output = linears
-    columns = (one if one.name in _REPLICATED else one._replace(outputs=ceil(one.outputs / gpus)) for one in inputs)
-    return (*columns, output._replace(inputs=ceil(output.inputs / gpus)))
+    return (*_columns(inputs, gpus), output._replace(inputs=ceil(output.inputs / gpus)))
+
+
+def _columns(linears: Sequence[Linear], gpus: int) -> tuple[Linear, ...]:
+    return tuple(one if one.name in _REPLICATED else one._replace(outputs=ceil(one.outputs / gpus)) for one in linears)

@@ -8,7 +8,7 @@ from steptime.graph.quirks import quirks_of
 from steptime.graph.setup import Adapters, PassSetup
 from steptime.graph.storage import weights_in
 from steptime.spec.architecture import Architecture, Layer
-from steptime.spec.blocks import Experts, LatentAttention, Linear
+from steptime.spec.blocks import Attention, Experts, LatentAttention, Linear
 from steptime.spec.dtypes import DTYPE_BYTES
 from steptime.spec.errors import SteptimeError, suggest
 
@@ -47,13 +47,13 @@ class Weights(NamedTuple):
 
 def linear_modules(layer: Layer) -> Iterator[Linear]:
     """The layer's nn.Linear modules, which peft can adapt and bitsandbytes can quantise."""
-    for block in (layer.mixer, layer.feed_forward):
+    for block in (layer.mixer, layer.feed_forward, layer.extras):
         if isinstance(block, Experts):
             yield from block.shared.linears if block.shared else ()
             yield from (block.router,) * block.linear_router
         if block:
             yield from block.linears
-        if isinstance(block, LatentAttention) and block.indexer:
+        if isinstance(block, Attention | LatentAttention) and block.indexer:
             yield from block.indexer.linears
 
 

@@ -48,7 +48,10 @@ def _config(model: str) -> Any:
     fields["tie_word_embeddings"] = load_architecture(model).tied
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise SteptimeError(f"transformers {transformers.__version__} has no {fields['model_type']}; upgrade it")
-    return transformers.AutoConfig.for_model(**fields)
+    config = transformers.AutoConfig.for_model(**fields)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SteptimeError(f"transformers cannot build {model}'s language model by itself; it can only be predicted")
+    return config
 
 
 def _shortened(config: Any, layers: int | None) -> Any:

@@ -97,8 +97,10 @@ def _formats(case: Generate) -> tuple[torch.dtype, Quantization]:
         raise SteptimeError(f"the native engine's cache is in its precision, {case.precision}; leave kv_dtype out")
     if case.quantization is None and (stored := load_architecture(case.model).quantization):
         raise SteptimeError(f"{case.model}'s {stored} weights cannot be run; set quantization none, int8 or int4")
-    if case.quantization == "fp8":
-        raise SteptimeError("the native engine has no fp8 weights; use quantization none, int8 or int4")
+    if case.quantization not in (None, "none", "int8", "int4"):
+        raise SteptimeError(
+            f"the native engine has no {case.quantization} weights; use quantization none, int8 or int4"
+        )
     return DTYPES[case.precision], case.quantization or "none"
 
 

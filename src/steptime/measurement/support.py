@@ -84,6 +84,8 @@ def _device_reasons(case: Train | Generate | Op, hardware: Hardware) -> Iterator
 
 
 def _train_reasons(case: Train, hardware: Hardware) -> Iterator[str]:
+    if case.images:
+        yield "a vision tower is predicted only; measure the language model with images 0"
     simple_state = case.optimizer in ("adamw", "adamw-fused", "sgd")
     if min(case.seq, round(case.mean_seq or case.seq)) < 2:
         yield "a sequence of one token has no next token to learn; raise seq or mean_seq"

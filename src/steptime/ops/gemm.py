@@ -18,6 +18,12 @@ class Gemm(NamedTuple):
     weight_dtype: str | None = None
     #: The products are those of routed experts, whose rows differ and average `m`.
     uneven: bool = False
+    #: Bytes in a weight with its scales, where they are not the usual ones of `weight_dtype`.
+    own_weight_size: float | None = None
+
+    @property
+    def weight_size(self) -> float:
+        return self.own_weight_size or DTYPE_BYTES[self.weight_dtype or self.dtype]
 
     @property
     def flops(self) -> float:
@@ -27,5 +33,5 @@ class Gemm(NamedTuple):
     def bytes(self) -> float:
         """Each operand read once and the output written once. An fp8 product writes 16-bit values."""
         size = DTYPE_BYTES[self.dtype]
-        weights = self.k * self.n * DTYPE_BYTES[self.weight_dtype or self.dtype]
+        weights = self.k * self.n * self.weight_size
         return self.batch * (self.m * self.k * size + weights + self.m * self.n * max(size, 2))

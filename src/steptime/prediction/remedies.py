@@ -99,7 +99,9 @@ def _costly_generate_knobs(job: Job, case: Generate) -> Iterator[Knob]:
     sizes = [case.gpus * 2**power for power in range(1, 6)]
     yield _more_gpus(case, [gpus for gpus in sizes if job.architecture and splits_over(job.architecture, gpus)])
     yield _larger_devices(job)
-    yield [{"quantization": kind} for kind in ("int8", "int4") if case.quantization not in (kind, "int4")]
+    yield [
+        {"quantization": kind} for kind in ("int8", "int4") if case.quantization not in (kind, "int4", "nvfp4", "mxfp4")
+    ]
 
 
 def _more_gpus(case: Case, counts: Sequence[int]) -> Knob:

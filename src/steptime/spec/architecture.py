@@ -51,8 +51,10 @@ class VisionTower:
     projector: tuple[Linear, ...]
     #: Position tables, and norms outside the layers.
     other_params: int = 0
-    #: The tokens of an image, where the processor resizes every image to one size. Otherwise they follow its size.
+    #: The tokens of an image, where the model has a number of its own. Otherwise they follow the image's size.
     image_tokens: int | None = None
+    #: A larger image is cut into tiles of `image_tokens`, which pass through the tower apart.
+    tiled: bool = False
     #: An audio encoder that is loaded with the tower. Its work is not modelled.
     audio_params: int = 0
 
@@ -85,9 +87,6 @@ class Architecture:
     logits: Literal["plain", "scaled", "softcap"] = "plain"
     #: The format that holds most of a quantised checkpoint's weights. Each `Linear` has its own.
     quantization: str | None = None
-    #: What a quantised checkpoint leaves in 16 bits, besides embeddings, norms, routers and the LM head: its
-    #: mixers, or its MLPs outside the routed experts.
-    unquantized: frozenset[Literal["mixer", "mlp"]] = frozenset()
     #: The LM head's format, if the checkpoint quantises it.
     head_format: WeightFormat | None = None
     #: The KV cache's format, if the checkpoint asks for one.

@@ -1,6 +1,7 @@
 """The blocks that a decoder layer is made of. Linear layers carry their names in transformers, for LoRA to target."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal, NamedTuple
 
 from steptime.spec.dtypes import WeightFormat
@@ -67,6 +68,23 @@ class Attention:
     compression: int | None = None
     #: Chooses the keys to read: among the pooled ones under `compression`, and otherwise among all.
     indexer: Indexer | None = None
+    #: A query sees later keys too, as in a vision tower.
+    bidirectional: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_dim or self.head_dim
+
+    @property
+    def fuses_qkv(self) -> bool:
+        return len(self.linears) == 2 and not (self.borrows_kv or self.keys_are_values)
+
+    def reach(self, position: float) -> int | None:
+        """The most keys that a query reads, or None for all. Under `compression` that grows with its `position`."""
+        if self.compression and self.window:
+            pooled = ceil(position / self.compression)
+            return self.window + (min(pooled, self.indexer.top_k) if self.indexer else pooled)
+        return self.indexer.top_k if self.indexer else self.window
 
 
 @dataclass(frozen=True)

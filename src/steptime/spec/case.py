@@ -49,6 +49,9 @@ class Train(BaseCase):
     )
     mean_seq: Positive | None = Field(default=None, description="Mean real length of a sample, at most seq.")
     packing: bool = Field(default=False, description="Pack samples into sequences of seq tokens.")
+    images: int = Field(default=0, ge=0, le=10_000, description="Images in a sample; seq counts their tokens.")
+    image_tokens: Count | None = Field(default=None, description="Tokens of one image; by default the model's own.")
+    train_vision: bool = Field(default=False, description="The vision tower trains too.")
     eval_batch: Count | None = Field(default=None, description="Sequences per GPU when evaluating.")
     tokens: Count | None = Field(default=None, description="The job's size in tokens.")
     samples: Count | None = Field(default=None, description="The job's size in samples an epoch.")
@@ -76,6 +79,8 @@ class Train(BaseCase):
 
     def _idle_fields(self) -> set[str]:
         idle = set() if self.samples else {"epochs"}
+        if not self.images:
+            idle |= {"images", "image_tokens", "train_vision"}
         if self.method == "full":
             idle |= {"lora_rank", "lora_targets", "lora_dropout"}
         if self.method != "lora" or self.precision not in ("bf16", "fp16"):
@@ -97,7 +102,9 @@ class Generate(BaseCase):
     prompt: Count = Field(default=512, description="Tokens in each prompt.")
     new_tokens: Count = Field(default=128, description="Tokens generated for each request.")
     quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
-    kv_dtype: KvDtype | None = Field(default=None, description="KV cache format; by default that of precision.")
+    kv_dtype: KvDtype | None = Field(
+        default=None, description="KV cache format; by default the checkpoint's, or that of precision."
+    )
     memory_utilization: float = Field(default=0.9, gt=0, le=1, description="Share of GPU memory that a server takes.")
     max_len: Count | None = Field(default=None, description="Longest request that a server must hold.")
     compile: bool = Field(default=False, description="Run under torch.compile (transformers and native).")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 # Quantised sizes include their scales. nf4: 4 bits, an 8-bit scale for each 64 and an fp32 one for each 256 of those
 # (QLoRA, section 3). int4: a 16-bit scale and a 4-bit zero for each 128 (GPTQ, AWQ).
 # mxfp4: an 8-bit scale for each 32 (OCP Microscaling Formats). nvfp4: an fp8 scale for each 16.
+# fp4 is what the inputs of those two are multiplied in.
 DTYPE_BYTES = {
     "fp32": 4.0,
     "tf32": 4.0,
@@ -16,6 +17,7 @@ DTYPE_BYTES = {
     "nf4": 0.5 + 1 / 64 + 4 / (64 * 256),
     "mxfp4": 0.5 + 1 / 32,
     "nvfp4": 0.5 + 1 / 16,
+    "fp4": 0.5,
 }
 
 

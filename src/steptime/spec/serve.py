@@ -22,9 +22,7 @@ class Serve(BaseCase):
     kind: Literal["serve"] = "serve"
     model: str = Field(description=MODEL_HELP)
     engine: Literal["vllm", "sglang", "trtllm"] = Field(default="vllm", description="The server.")
-    quantization: Quantization | Literal["nvfp4", "mxfp4"] | None = Field(
-        default=None, description="Weight format; by default as in the config."
-    )
+    quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
     kv_dtype: KvDtype | None = Field(default=None, description="KV cache format; by default that of precision.")
     memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
         default=None, description="The engine's own setting for its share of GPU memory; by default the engine's."

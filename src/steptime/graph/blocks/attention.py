@@ -3,6 +3,7 @@
 from math import ceil
 
 from steptime.graph.batch import Batch
+from steptime.graph.blocks.indexer import trace_indexer
 from steptime.graph.blocks.linear import trace_linears
 from steptime.graph.blocks.norm import trace_norm
 from steptime.graph.blocks.pointwise import trace_gate, trace_rope
@@ -20,17 +21,21 @@ from steptime.spec.blocks import Attention, LatentAttention
 def trace_attention(tape: Tape, block: Attention, norm: str, quirks: Quirks, input_size: float) -> None:
     *inputs, output = block.linears
     size = trace_linears(tape, inputs, "mixer", input_size, joined_name="qkv_proj")
+    own_kv_heads = 0 if block.borrows_kv else block.kv_heads
     if block.qk_norm:
         trace_norm(tape, norm, block.heads, block.head_dim, size)
-        trace_norm(tape, norm, block.kv_heads, block.head_dim, size)
-    if block.v_norm:
-        trace_norm(tape, norm, block.kv_heads, block.head_dim, size)
+    if block.qk_norm and own_kv_heads:
+        trace_norm(tape, norm, own_kv_heads, block.head_dim, size)
+    if block.v_norm and own_kv_heads:
+        trace_norm(tape, norm, own_kv_heads, block.head_dim, size)
     if block.rotary_dim:
-        trace_rope(tape, (block.heads + block.kv_heads) * block.rotary_dim, size)
-        if len(inputs) == 1 and tape.kernels.attention != "eager":
+        trace_rope(tape, (block.heads + own_kv_heads) * block.rotary_dim, size)
+        if block.fuses_qkv and tape.kernels.attention != "eager":
             # Values are a view of the fused projection, which keeps the unrotated queries and keys alive too.
             tape.hold(saved=(block.heads + block.kv_heads) * block.head_dim * size)
-    trace_cache_write(tape, block)
+    if own_kv_heads:
+        trace_cache_write(tape, block)
+    trace_indexer(tape, block.indexer, block.compression or 1)
     if tape.kernels.reads_cache_in_place:
         tape.forward.by_batch(_over_cache, tape.setup, block)
         output_saved = False
@@ -47,28 +52,32 @@ def _trace_scores(tape: Tape, block: Attention, quirks: Quirks) -> bool:
         block.heads,
         block.kv_heads,
         block.head_dim,
-        v_dim=block.head_dim,
+        v_dim=block.value_dim,
         window=block.window,
         dropout=block.dropout > 0 and tape.setup.training,
+        sparse=block.indexer is not None,
+        bidirectional=block.bidirectional,
         softcap=block.softcap,
         sinks=block.sinks,
         narrow_softmax=quirks.narrow_softmax,
     )
     output_saved = trace_scores(tape, heads)
     if output_saved and (quirks.rope_concatenates or 0 < block.rotary_dim < block.head_dim):
-        trace_copy_back(tape, block.heads * block.head_dim)
+        trace_copy_back(tape, block.heads * block.value_dim)
         return False
     return output_saved
 
 
 def _over_cache(batch: Batch, setup: PassSetup, block: Attention) -> list[Launch]:
-    # A query sees half of a fixed chunk on average.
-    reach = ceil(block.window / 2) if block.window and block.chunked else block.window
     launches = []
     for group in batch.groups:
+        reach = block.reach(position=group.kv_len() - group.new_tokens / 2)
+        if reach and block.chunked:
+            # A query sees half of a fixed chunk on average.
+            reach = ceil(reach / 2)
         shape = (group.size, block.heads, block.kv_heads, block.head_dim, group.new_tokens, group.kv_len(reach))
         op = FusedAttention(*shape, setup.dtype, window=reach, kv_dtype=setup.kv_dtype, kernel=setup.kernels.attention)
-        launches.append(Launch(op, "attention"))
+        launches.append(Launch(op._replace(v_dim=block.v_dim, shared_kv=block.keys_are_values), "attention"))
     return launches
 
 

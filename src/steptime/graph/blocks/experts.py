@@ -25,7 +25,7 @@ from steptime.graph.setup import PassSetup
 from steptime.graph.tape import KernelRow, Tape, stream_launches
 from steptime.ops.gemm import Gemm
 from steptime.spec.blocks import Experts, Linear
-from steptime.spec.dtypes import DTYPE_BYTES
+from steptime.spec.dtypes import DTYPE_BYTES, WeightFormat
 
 
 class Routing(NamedTuple):
@@ -59,8 +59,8 @@ class _Grouped(NamedTuple):
     rank: int
 
     @property
-    def stored(self) -> str | None:
-        return self.setup.storage.format_of("experts")
+    def stored(self) -> WeightFormat | None:
+        return self.setup.storage.stored("experts", self.linear)
 
     @property
     def trains(self) -> bool:
@@ -74,7 +74,8 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         quirks = Quirks()
     chance = 1 if quirks.dense_experts else block.active / (block.count * parallel.ep)
     routing = Routing(block.count, chance, senders=parallel.ep * parallel.etp / parallel.tp)
-    hidden, rows, stored = expert.linears[0].inputs, routing.rows_per_token, setup.storage.format_of("experts")
+    hidden, rows = expert.linears[0].inputs, routing.rows_per_token
+    stored = setup.storage.stored("experts", expert.linears[0])
     input_saved = _trace_router(tape, block, quirks, input_size)
     for linear in block.linears:
         reads_input = linear.inputs == block.router.inputs
@@ -143,7 +144,7 @@ def _trace_grouped(tape: Tape, grouped: _Grouped) -> None:
         tape.forward.on_weights("lora", experts * weights, KernelRow("merge the adapter", size, size))
     # Without grouped_mm, autocast keeps a 16-bit copy of the weights.
     copy = Bytes(fixed=stack if rank or (tape.weight_size != size and not grouped.stored) else 0)
-    unpacked = weights * size if grouped.stored in tape.setup.storage.unpacking.formats else 0
+    unpacked = weights * size if tape.setup.storage.unpacking.covers(grouped.stored) else 0
     operands = Bytes(rows * (linear.inputs + linear.outputs) * size, fixed=unpacked)
     weight_gradient = experts * weights * tape.weight_size if tape.setup.trains_weights else 0
     tape.hold(
@@ -197,7 +198,7 @@ def _even_gemm(tokens: float, grouped: _Grouped) -> tuple[Gemm, int]:
 def _unpack_each_expert(grouped: _Grouped, experts: int) -> list[Launch]:
     """Where no kernel reads the packed weights, each expert is unpacked by itself, in both passes."""
     setup, stored = grouped.setup, grouped.stored
-    if not stored or stored not in setup.storage.unpacking.formats or setup.storage.unpacking.direct_rows:
+    if not stored or not setup.storage.unpacking.covers(stored) or setup.storage.unpacking.direct_rows:
         return []
     rows = (row._replace(calls=row.calls * experts) for row in unpack_rows(setup, stored))
     return stream_launches("dequantize", grouped.linear.inputs * grouped.linear.outputs, *rows)

@@ -10,9 +10,11 @@ from steptime.graph.footprint import Bytes
 from steptime.graph.graph import Launch
 from steptime.graph.launches import TokenStream
 from steptime.graph.setup import PassSetup
+from steptime.graph.storage import head_of
 from steptime.graph.tape import KernelRow, Tape, stream_launches
 from steptime.ops.gemm import Gemm
 from steptime.spec.architecture import Architecture
+from steptime.spec.blocks import Linear
 
 
 def trace_embedding(tape: Tape, model: Architecture) -> None:
@@ -44,13 +46,13 @@ def trace_final_norm(tape: Tape, model: Architecture) -> None:
 
 def trace_sampling(tape: Tape, model: Architecture) -> None:
     """Logits for the last position of each sequence, and a greedy choice among them."""
-    tape.forward.by_batch(_sample, tape.setup, model.vocab, model.hidden)
+    tape.forward.by_batch(_sample, tape.setup, head_of(model))
 
 
-def _sample(batch: Batch, setup: PassSetup, vocab: int, hidden: int) -> list[Launch]:
-    gemm, parallel = Gemm(batch.sequences, vocab, hidden, setup.matmul), setup.parallel
-    launches = product_launches(setup, "lm_head", gemm, setup.storage.format_of("head"))
-    logits = batch.sequences * vocab * parallel.tp
+def _sample(batch: Batch, setup: PassSetup, head: Linear) -> list[Launch]:
+    gemm, parallel = Gemm(batch.sequences, head.outputs, head.inputs, setup.matmul), setup.parallel
+    launches = product_launches(setup, "lm_head", gemm, setup.storage.stored("head", head))
+    logits = batch.sequences * head.outputs * parallel.tp
     if parallel.tp > 1:
         launches.append(Launch(parallel.collective("tp", "all_gather", logits * setup.size), "all_gather"))
     choose = KernelRow("widen, choose, advance", reads=4, access="reduction", calls=setup.kernels.sampling)

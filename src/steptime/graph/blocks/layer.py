@@ -4,6 +4,7 @@ from steptime.graph.blocks.attention import trace_attention
 from steptime.graph.blocks.collectives import trace_sum
 from steptime.graph.blocks.experts import trace_experts
 from steptime.graph.blocks.latent_attention import trace_latent_attention
+from steptime.graph.blocks.linear import trace_linears
 from steptime.graph.blocks.mlp import trace_mlp
 from steptime.graph.blocks.norm import trace_norm
 from steptime.graph.blocks.pointwise import trace_dropout, trace_residual
@@ -24,6 +25,8 @@ def trace_layer(model: Architecture, layer: Layer, count: int, setup: PassSetup)
     for block in blocks:
         size = trace_norm(tape, model.norm, 1, hidden, tape.weight_size, adds_residual=residual_in_norm)
         _trace_block(tape, block, model, size)
+        for linear in layer.extras.linears if layer.extras and block is blocks[0] else ():
+            trace_linears(tape, (linear,), "mixer", tape.size)
         trace_sum(tape, hidden)
         # Gemma norms each block's output too; any further norms belong to the feed-forward block.
         for _ in range(later_norms if block is blocks[-1] else min(later_norms, 1)):

@@ -9,6 +9,7 @@ from steptime.graph.storage import Part
 from steptime.graph.tape import KernelRow, Tape
 from steptime.ops.gemm import Gemm
 from steptime.spec.blocks import Linear
+from steptime.spec.dtypes import WeightFormat
 
 AUTOCAST = KernelRow("between fp32 and 16 bits", reads=4, writes=2, access="strided")
 # Each operand is read for its scale and then cast. Those that both gradients use are cast again, transposed.
@@ -26,7 +27,7 @@ def trace_linears(
 ) -> float:
     """Layers that read one input, whose elements have `input_size` bytes. Returns the outputs' element size."""
     setup, inputs = tape.setup, linears[0].inputs
-    stored = setup.storage.format_of(part)
+    stored = setup.storage.stored(part, linears[0])
     targets = setup.adapters.targets if setup.adapters else frozenset()
     adapted = [linear.name in targets for linear in linears]
     if tape.kernels.joins_projections and joined_name:
@@ -49,7 +50,7 @@ def trace_linears(
 
 
 def _trace_base(
-    tape: Tape, linear: Linear, stored: str | None, input_size: float, output_size: float, unsaved: float
+    tape: Tape, linear: Linear, stored: WeightFormat | None, input_size: float, output_size: float, unsaved: float
 ) -> bool:
     """Returns whether the layer saved the input tensor itself."""
     setup, size, trains = tape.setup, tape.size, tape.setup.trains_weights
@@ -80,11 +81,11 @@ def _trace_base(
     return trains and not casts_input
 
 
-def _trace_weight_copy(tape: Tape, linear: Linear, stored: str | None) -> tuple[float, float]:
+def _trace_weight_copy(tape: Tape, linear: Linear, stored: WeightFormat | None) -> tuple[float, float]:
     """Unpacking or casting the weight. Returns the bytes saved for the backward pass, and those live meanwhile."""
     weights, unpacking = linear.inputs * linear.outputs, tape.setup.storage.unpacking
     copy = weights * tape.size
-    if stored and stored in unpacking.formats:
+    if stored and unpacking.covers(stored):
         # Kernels that read a few rows directly make the choice for each batch, in `trace_product`.
         if not unpacking.direct_rows:
             for direction in (tape.forward, tape.backward):

@@ -1,9 +1,10 @@
-"""Mamba-2 and Gated DeltaNet, on the fused kernels of mamba-ssm and flash-linear-attention."""
+"""Mamba-2 and Gated DeltaNet, on the fused kernels of mamba-ssm and flash-linear-attention; short convolutions."""
 
 from math import ceil
 
 from steptime.graph.batch import Batch
 from steptime.graph.blocks.linear import trace_linears
+from steptime.graph.blocks.pointwise import trace_gate
 from steptime.graph.cache import STATE_SIZE, state_bytes
 from steptime.graph.graph import Launch
 from steptime.graph.setup import PassSetup
@@ -24,6 +25,13 @@ def trace_recurrent(tape: Tape, block: Recurrent, input_size: float) -> None:
     conv_kernels = 1 if in_place else 2
     tape.forward.streams("conv", block.conv_channels, KernelRow("convolve", size, size, "strided", conv_kernels))
     tape.backward.streams("conv", block.conv_channels, KernelRow("gradient", 2 * size, size, "strided", conv_kernels))
+    if block.kind == "short_conv":
+        # One gate before the convolution and one after it, with no scan.
+        trace_gate(tape, width, size)
+        trace_gate(tape, width, size)
+        tape.hold(saved=width * size, live=(inputs[0].outputs + 2 * width) * size)
+        trace_linears(tape, (output,), "mixer", size)
+        return
     if in_place and block.kind == "gated_delta":
         gates = KernelRow("project and activate the gates, split the heads", size / 2, size / 2, calls=3)
         tape.forward.streams("scan", block.conv_channels, gates)

@@ -26,6 +26,7 @@ class Heads(NamedTuple):
     dropout: bool = False
     #: The mask depends on the data, so the kernel must read it.
     sparse: bool = False
+    bidirectional: bool = False
     softcap: bool = False
     sinks: bool = False
     narrow_softmax: bool = False
@@ -121,7 +122,7 @@ def _fused(batch: Batch, setup: PassSetup, heads: Heads, choice: _Choice, backwa
             group.new_tokens,
             kv_len,
             setup.plain_matmul,
-            causal=not choice.reads_mask and group.new_tokens > 1,
+            causal=not (choice.reads_mask or heads.bidirectional) and group.new_tokens > 1,
             window=None if choice.reads_mask else reach,
             v_dim=None if heads.v_dim == heads.head_dim else heads.v_dim,
             backward=backward,

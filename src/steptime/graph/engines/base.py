@@ -68,6 +68,11 @@ class Room(NamedTuple):
 
 
 class GenerateEngine(Engine, ABC):
+    #: A multimodal model's vision tower is loaded with it, whether or not a request has images.
+    loads_tower: bool = False
+    #: It caches in the format that a checkpoint asks for.
+    honours_kv_format: bool = False
+
     @abstractmethod
     def storage(self, architecture: Architecture, device: Device, quantization: str | None) -> Storage:
         """How it holds the weights. `quantization` is None for the checkpoint's own format."""

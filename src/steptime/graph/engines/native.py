@@ -6,7 +6,7 @@ from steptime.graph.engines.capacity import forward_bytes, workspace_bytes
 from steptime.graph.graph import Memory, Stage
 from steptime.graph.replica import Replica
 from steptime.graph.setup import FUSED_DECODER, Kernels
-from steptime.graph.storage import IN_LAYERS, Storage, Unpacking, requested_storage
+from steptime.graph.storage import IN_LAYERS, Storage, Unpacking, fp8_products, requested_storage
 from steptime.ops.gemm import Gemm
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
@@ -33,11 +33,9 @@ class Native(GenerateEngine):
         storage = requested_storage(architecture, quantization)
         if quantization in ("int8", "int4") and quantization != architecture.quantization:
             storage = Storage(quantization, IN_LAYERS | {"head"})
-        fp8_formats = ("fp8",) if device.supports("fp8") else ()
         return storage._replace(
             own_bytes=_INT4_BYTES if storage.format == "int4" else None,
-            fp8_formats=fp8_formats,
-            quantized_inputs=fp8_formats,
+            products=fp8_products(device),
             unpacking=Unpacking((storage.format, "int8") if storage.format else (), GEMV_ROWS, "contiguous"),
         )
 

@@ -10,7 +10,7 @@ from steptime.graph.engines.capacity import Capacity, start_verdict
 from steptime.graph.graph import Memory, Stage
 from steptime.graph.replica import Replica
 from steptime.graph.setup import FUSED_DECODER, Kernels
-from steptime.graph.storage import Storage, requested_storage, weights_in
+from steptime.graph.storage import Storage, requested_storage, server_products, weights_in
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Experts
 from steptime.spec.case import Generate
@@ -38,6 +38,8 @@ def host_constants(engine: str) -> tuple[Constant, ...]:
 
 
 class ServerEngine(GenerateEngine):
+    loads_tower = honours_kv_format = True
+
     @abstractmethod
     def capacity(self, replica: Replica, memory_utilization: float) -> Capacity:
         """How it divides the GPU's memory as it starts."""
@@ -47,11 +49,7 @@ class ServerEngine(GenerateEngine):
         yield from ()
 
     def storage(self, architecture: Architecture, device: Device, quantization: str | None) -> Storage:
-        fp8_formats = ("fp8", "mxfp4") if device.generation == "blackwell" else ("fp8",)
-        storage = requested_storage(architecture, quantization)
-        if device.supports("fp8"):
-            return storage._replace(fp8_formats=fp8_formats, quantized_inputs=fp8_formats)
-        return storage
+        return requested_storage(architecture, quantization)._replace(products=server_products(device))
 
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
         if device.type != "gpu":
@@ -103,20 +101,18 @@ class ServerEngine(GenerateEngine):
         if verdict.fits:
             warnings = (*_wave_warning(case, running), *self.start_warnings(case, replica, capacity))
             verdict = verdict._replace(warnings=warnings + verdict.warnings)
-        assumptions: tuple[str, ...] = (
+        assumptions = (
             f"Prompts are prefilled {capacity.chunk:,} tokens at a time, and share no prefix.",
             f"The server holds requests of up to {case.longest_request:,} tokens (max_len).",
         )
-        if replica.model.family.endswith("_text"):
-            assumptions += ("A vision tower is not counted, and would take a GiB or more.",)
         return Room(memory, running, Remarks(assumptions, tuple(self.support_warnings(replica))), verdict)
 
     def support_warnings(self, replica: Replica) -> Iterator[str]:
         device, model, setup = replica.device, replica.model, replica.setup
         if device.generation in ("pascal", "volta"):
             yield f"{self.name} does not run on a GPU as old as {device.name}; this is what it would reach."
-        if setup.storage.format == "mxfp4" and not device.supports("bf16"):
-            yield f"{self.name} needs Ampere or later for MXFP4 weights; this is what it would reach."
+        if setup.storage.format in ("mxfp4", "nvfp4") and not device.supports("bf16"):
+            yield f"{self.name} needs Ampere or later for fp4 weights; this is what it would reach."
         if setup.dtype == "fp16" and model.family in ("gemma2", "gemma3_text"):
             yield "Gemma overflows in fp16, and vLLM refuses that; use precision bf16 or fp32."
         if setup.parallel.tp > 1 and model.quantization == setup.storage.format == "fp8":

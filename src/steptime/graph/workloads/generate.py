@@ -11,6 +11,7 @@ from steptime.graph.parallel import ONE_GPU, Parallelism
 from steptime.graph.replica import Replica
 from steptime.graph.setup import PassSetup
 from steptime.graph.shard import shard
+from steptime.graph.storage import IN_LAYERS, matrices
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
 from steptime.spec.device import Device
@@ -22,7 +23,7 @@ EARLIER_WAVES = "earlier waves"
 def lower_generate(case: Generate, architecture: Architecture, device: Device) -> Graph:
     """The stage named decode holds every token after the first; TTFT is all the others."""
     engine, replica = generate_engine(case.engine), replica_of(case, architecture, device)
-    room, storage = engine.room(case, replica), replica.setup.storage
+    room = engine.room(case, replica)
     stages = _wave(engine, case, replica, room.requests)
     # The wave that is not full goes first, so that TPOT is that of a full one.
     full_waves, rest = divmod(case.batch, room.requests)
@@ -34,10 +35,10 @@ def lower_generate(case: Generate, architecture: Architecture, device: Device) -
         memory=room.memory,
         model_flops=case.batch * _request_flops(case, architecture),
         tokens=float(room.requests) * (case.new_tokens - 1),
-        assumptions=(formats_in_words(replica.setup), *room.remarks.assumptions),
-        warnings=room.remarks.warnings,
+        assumptions=(*weight_assumptions(replica), *room.remarks.assumptions),
+        warnings=(*architecture.approximations, *room.remarks.warnings),
         verdict=room.verdict,
-        fastest_matmul="fp8" if storage.format in storage.fp8_formats else None,
+        fastest_matmul=replica.fastest_matmul,
     )
 
 
@@ -65,18 +66,40 @@ def load_replica(
         matmul, quantization = dtype, quantization or "fp8"
     model, storage = shard(architecture, parallel), engine.storage(architecture, device, quantization)
     kernels = engine.kernels(architecture, device, dtype, storage)
+    if (
+        engine.honours_kv_format
+        and architecture.kv_format == "fp8"
+        and quantization in (None, architecture.quantization)
+    ):
+        kv_dtype = kv_dtype or "fp8"
     setup = PassSetup(kernels, dtype, matmul, dtype, storage, parallel, kv_dtype or dtype)
     weight_bytes = storage.weight_bytes(model, setup.size) + engine.padding_bytes(model, storage)
-    return Replica(architecture, model, device, setup, weight_bytes)
+    # Towers are left unquantised, and split over the GPUs as the language model is.
+    tower = architecture.vision if engine.loads_tower else None
+    tower_bytes = tower.params * setup.size / parallel.tp if tower else 0
+    return Replica(architecture, model, device, setup, weight_bytes + tower_bytes, tower_bytes)
 
 
-def formats_in_words(setup: PassSetup) -> str:
-    storage, cache = setup.storage, f"the KV cache is {setup.kv_dtype}"
+@lru_cache(maxsize=1024)
+def weight_assumptions(replica: Replica) -> tuple[str, ...]:
+    setup, asked = replica.setup, replica.architecture.kv_format
+    notes = [f"Weights {_formats_in_words(replica)} and the KV cache is {setup.kv_dtype}."]
+    if asked not in (None, setup.kv_dtype):
+        notes.append(f"The checkpoint asks for a KV cache in {asked}, which this prediction does not use.")
+    if replica.tower_bytes:
+        notes.append(f"The weights include {replica.tower_bytes / 2**30:.2g} GiB of a vision tower, which stays idle.")
+    return tuple(notes)
+
+
+def _formats_in_words(replica: Replica) -> str:
+    storage, matmul = replica.setup.storage, replica.setup.matmul
     if not storage.format:
-        return f"Weights are {setup.dtype} and {cache}."
-    where = "in the routed experts" if storage.parts == {"experts"} else "in the layers"
-    how = storage.multiplied_in(storage.format, setup.matmul)
-    return f"Weights {where} are {storage.format}, multiplied in {how}, and {cache}."
+        return f"are {replica.setup.dtype}"
+    places = {"mixer": "attention", "mlp": "the MLPs", "experts": "the routed experts"}
+    present = {part for part, _, _ in matrices(replica.model)} & IN_LAYERS
+    listed = " and ".join(place for part, place in places.items() if part in storage.parts & present)
+    formats = (f"{one.name}, multiplied in {storage.multiplied_in(one, matmul)}," for one in replica.weight_formats)
+    return f"in {'the layers' if present <= storage.parts else listed} are {' or '.join(dict.fromkeys(formats))}"
 
 
 def _wave(engine: GenerateEngine, case: Generate, replica: Replica, requests: int) -> list[Stage]:

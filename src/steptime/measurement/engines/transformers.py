@@ -29,8 +29,8 @@ def _trace_subject(case: Generate, layers: int | None) -> "Subject":
 def _refusals(case: Generate, architecture: Architecture) -> Iterator[str]:
     if case.gpus > 1:
         yield "tensor parallelism is predicted only; measure generation with gpus 1"
-    if case.quantization == "fp8":
-        yield "quantization fp8 is predicted only; use none, int8 or int4"
+    if case.quantization not in (None, "none", "int8", "int4"):
+        yield f"quantization {case.quantization} is predicted only; use none, int8 or int4"
     if case.quantization is None and architecture.quantization:
         yield f"{case.model}'s {architecture.quantization} weights cannot be run; set quantization none, int8 or int4"
     if case.kv_dtype not in (None, weights := PRECISIONS[case.precision].weights):

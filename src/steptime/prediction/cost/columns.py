@@ -62,7 +62,7 @@ def gemm_table(gemms: Sequence[Gemm]) -> Array:
         "batch": [op.batch for op in gemms],
         "dtype_code": [_DTYPES.index(op.dtype) for op in gemms],
         "size": [DTYPE_BYTES[op.dtype] for op in gemms],
-        "weight_size": [DTYPE_BYTES[op.weight_dtype or op.dtype] for op in gemms],
+        "weight_size": [op.weight_size for op in gemms],
         "transposed": [op.layout == "tn" for op in gemms],
         "uneven": [op.uneven for op in gemms],
     }

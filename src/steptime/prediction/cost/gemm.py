@@ -86,7 +86,8 @@ class _Tiled:
         self.device, self.timer = device, timer
         m, n, k, batch, size, weight_size = gemms.m, gemms.n, gemms.k, gemms.batch, gemms.size, gemms.weight_size
         peak, self.transposed = gemms.peak_flops(device), gemms.transposed
-        self.fp32, self.fp8 = gemms.multiplies_in("fp32"), gemms.multiplies_in("fp8")
+        # fp4 is taken to reach the same share of its peak as fp8 does.
+        self.fp32, self.fp8 = gemms.multiplies_in("fp32"), gemms.multiplies_in("fp8") | gemms.multiplies_in("fp4")
         self.packed, self.one_row = weight_size < size, m == 1
         self.fp32_lanes = _SHARED_LANES.get(device.generation, 1.0)
         output_size = np.maximum(size, 2)

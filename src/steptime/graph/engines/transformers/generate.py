@@ -8,7 +8,7 @@ from steptime.graph.graph import Memory, Stage
 from steptime.graph.passes import InferencePass, inference_pass
 from steptime.graph.replica import Replica
 from steptime.graph.setup import Kernels, filled_window, has_flash, has_grouped_mm, lacks_sdpa
-from steptime.graph.storage import Storage, Unpacking, requested_storage
+from steptime.graph.storage import Storage, Unpacking, fp8_products, requested_storage
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Attention, LatentAttention, Mixer
 from steptime.spec.case import Generate
@@ -26,6 +26,7 @@ _NF4_UNPACKING = Unpacking(("nf4",), direct_rows=16)
 
 class TransformersGeneration(GenerateEngine):
     name = "transformers"
+    loads_tower = True
     constants = (
         Constant("generate_step_us", "us", 500, 0.5, "host", "One turn of generate()'s loop, after it syncs."),
         Constant("generate_layer_us", "us", 200, 0.5, "host", "Its Python for each layer, beyond launching kernels."),
@@ -38,8 +39,9 @@ class TransformersGeneration(GenerateEngine):
         if quantization in ("int8", "int4") and quantization != architecture.quantization:
             # bitsandbytes replaces Linear modules, which stacked experts are not.
             storage = Storage("nf4" if quantization == "int4" else "int8", frozenset({"mixer", "mlp"}))
-        fp8_formats = ("fp8",) if device.supports("fp8") else ()
-        return storage._replace(fp8_formats=fp8_formats, quantized_inputs=("int8", "fp8"), unpacking=_NF4_UNPACKING)
+        return storage._replace(
+            products=fp8_products(device), quantized_inputs=("int8", "fp8"), unpacking=_NF4_UNPACKING
+        )
 
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
         return Kernels(
@@ -124,6 +126,8 @@ def _warnings(replica: Replica) -> Iterator[str]:
     setup = replica.setup
     if replica.model.has_experts and setup.storage.format and not setup.storage.format_of("experts"):
         yield "bitsandbytes leaves transformers' stacked experts unquantised, and they are most of the model."
+    if setup.storage.format == "nvfp4":
+        yield "This assumes a kernel that reads nvfp4 weights as they are; transformers may unpack them as it loads."
     if setup.kv_dtype != setup.dtype:
         yield f"transformers has no KV cache in {setup.kv_dtype}; this is what one would reach."
 

@@ -62,7 +62,7 @@ def warnings_of(case: Train, architecture: Architecture, setup: PassSetup, weigh
     mixers = (layer.mixer for layer, _ in architecture.layers)
     if case.attention == "flash" and any(isinstance(one, Attention) and one.head_dim > 256 for one in mixers):
         notes.append("FlashAttention refuses heads wider than 256, which this model has; use attention sdpa.")
-    if any(isinstance(layer.mixer, Recurrent) for layer, _ in architecture.layers):
+    if any(isinstance(layer.mixer, Recurrent) and layer.mixer.state_dim for layer, _ in architecture.layers):
         notes.append(
             "Recurrent layers are assumed to run on flash-linear-attention or mamba-ssm;"
             " without those, transformers needs several times the time and memory."

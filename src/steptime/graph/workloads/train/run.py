@@ -13,6 +13,7 @@ from steptime.graph.parallel import Parallelism
 from steptime.graph.passes import TrainingPass, training_pass
 from steptime.graph.setup import PassSetup, filled_window
 from steptime.graph.weights import Weights, weigh
+from steptime.graph.workloads.train.vision import with_tower_weights
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
 from steptime.spec.device import Device
@@ -61,7 +62,7 @@ def _training_run(settings: tuple[object, ...], architecture: Architecture, devi
     parallel = Parallelism(dp=case.gpus, gpus_per_node=case.gpus / case.node_count)
     scheme = engine.scheme(case)
     setup = engine.setup(case, architecture, device, scheme)
-    weights = weigh(architecture, setup)
+    weights = with_tower_weights(weigh(architecture, setup), case, architecture, setup)
     return TrainingRun(
         model=architecture,
         parallel=parallel,

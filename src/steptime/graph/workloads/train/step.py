@@ -10,6 +10,7 @@ from steptime.graph.workloads.train.lengths import LENGTH_SPREAD, lengths_of
 from steptime.graph.workloads.train.memory import peak_memory
 from steptime.graph.workloads.train.run import training_run
 from steptime.graph.workloads.train.stages import step_stages
+from steptime.graph.workloads.train.vision import with_images
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
 from steptime.spec.device import Device
@@ -21,14 +22,15 @@ def lower_train(case: Train, architecture: Architecture, device: Device) -> Grap
     typical = lengths.batch(case.batch)
     longest = typical if lengths.row == case.seq else Batch.of(case.batch, case.seq)
     tokens = case.batch * run.parallel.dp * case.micro_steps * lengths.real
-    return Graph(
+    graph = Graph(
         stages=step_stages(case, run, run.pass_over(lengths.row, masked=lengths.ragged), typical, device),
         memory=peak_memory(case, run, run.pass_over(case.seq, masked=lengths.ragged), longest),
         model_flops=tokens * _flops_per_token(case, architecture, run.weights, lengths.sample),
         tokens=tokens,
         assumptions=(*run.remarks.assumptions, *_length_assumptions(case)),
-        warnings=run.remarks.warnings,
+        warnings=(*architecture.approximations, *run.remarks.warnings),
     )
+    return with_images(graph, case, architecture, run.setup, run.parallel.dp)
 
 
 def _flops_per_token(case: Train, architecture: Architecture, weights: Weights, sample_len: float) -> float:

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from steptime.spec.architecture import Architecture, Layer, tally
-from steptime.spec.blocks import Experts, FeedForward, Linear, Mixer, Mlp, Recurrent
+from steptime.spec.blocks import FeedForward, Linear, Mixer, Mlp, Recurrent
 from steptime.spec.dtypes import WeightFormat
 from steptime.spec.models.quantization.modules import Containers, containers_of
 from steptime.spec.models.quantization.scheme import Scheme
@@ -42,7 +41,7 @@ def quantized(architecture: Architecture, scheme: Scheme) -> Architecture:
     for stored, count in quantized_weights(model):
         weights[stored.name] += count
     main = max(weights, key=weights.__getitem__, default=None)
-    return replace(model, quantization=main, unquantized=_unquantized(model) if main else frozenset())
+    return replace(model, quantization=main)
 
 
 def rescaled(architecture: Architecture, factor: float) -> Architecture:
@@ -106,16 +105,3 @@ def _mlp(block: Mlp, choose: Choose, paths: Sequence[str]) -> Mlp:
 def _store(linears: Sequence[Linear], choose: Choose, paths: Sequence[str]) -> tuple[Linear, ...]:
     """A gate with a single output is too narrow for any quantised kernel."""
     return tuple(one._replace(stored=choose(one, paths)) if one.outputs > 1 else one for one in linears)
-
-
-def _unquantized(architecture: Architecture) -> frozenset[Literal["mixer", "mlp"]]:
-    balance: Counter[Literal["mixer", "mlp"]] = Counter()
-    for layer, count in architecture.layers:
-        mlp = layer.feed_forward.shared if isinstance(layer.feed_forward, Experts) else layer.feed_forward
-        balance["mixer"] += count * sum(_signed(one) for one in (layer.mixer.linears if layer.mixer else ()))
-        balance["mlp"] += count * sum(_signed(one) for one in (mlp.linears if mlp else ()))
-    return frozenset(part for part, weights in balance.items() if weights < 0)
-
-
-def _signed(linear: Linear) -> int:
-    return linear.params if linear.stored else -linear.params

@@ -32,6 +32,7 @@ def gemma3(outer: ModelConfig, text_hidden: int) -> VisionTower:
         projector=(Linear("mm_input_projection", tower.hidden, text_hidden),),
         other_params=(image_patches(config) + 3) * tower.hidden + head,
         image_tokens=tokens,
+        tiled=True,
     )
 
 

@@ -27,7 +27,7 @@ def llava(outer: ModelConfig, text_hidden: int) -> VisionTower:
     elif kind == "clip_vision_model":
         # A class token with its position, and a LayerNorm at each end.
         other_params = (image_patches(config) + 6) * config.hidden
-        tower = replace(clip_tower(config), other_params=other_params, image_tokens=image_patches(config))
+        tower = replace(clip_tower(config), other_params=other_params, image_tokens=image_patches(config), tiled=True)
     else:
         raise config.fault("model_type", "a vision tower that is modelled: clip_vision_model or pixtral")
     bias = outer.get("multimodal_projector_bias") is not False
@@ -63,6 +63,7 @@ def llama4(outer: ModelConfig, text_hidden: int) -> VisionTower:
         ),
         other_params=(image_patches(config) + 6) * config.hidden,
         image_tokens=max(image_patches(config) // patches, 1),
+        tiled=True,
     )
 
 
