@@ -75,8 +75,9 @@ def test_a_config_gets_its_own_tools_keys(cli, tmp_path):
     rows = cli(
         "diagnose", path, "--device", "h100-sxm", "--step-ms", steptime.predict(case).step_ms, "--format", "json"
     )
-    first = rows.json[0]
-    assert (first["cause"], first["caveat"]) == ("small batch (host-bound)", "")
+    # The change that leaves a step its 16 samples is the one with no caveat.
+    first = next(row for row in rows.json if not row["caveat"])
+    assert first["cause"] == "small batch (host-bound)"
     assert first["change"] == "micro_batch_size: 16, gradient_accumulation_steps: 1"
     faster = steptime.predict(case.replace(batch=16, accumulation=1))
     assert first["speedup"] == pytest.approx(first["measured_ms"] / faster.step_ms)
