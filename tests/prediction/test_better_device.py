@@ -89,7 +89,9 @@ def test_better_figures_are_never_slower(draw):
     assert breaches == []
 
 
-@pytest.mark.parametrize(("better", "worse"), [("h100-sxm", "h800"), ("a100-sxm-80gb", "a800-sxm-80gb")])
+@pytest.mark.parametrize(
+    ("better", "worse"), [("h100-sxm", "h800"), ("a100-sxm-80gb", "a800-sxm-80gb"), ("h100-nvl", "h100-pcie")]
+)
 def test_nor_is_a_better_card_of_the_catalogue(better, worse):
     """Each may have constants fitted to its own measurements, so a tenth is allowed."""
     rng = random.Random(0)
