@@ -78,8 +78,7 @@ class CaseReader:
     """
 
     def __init__(self, table: Table, defaults: Mapping[str, Any], defaults_used: set[str]) -> None:
-        self._settings = [column for column in table.columns if is_setting(column)]
-        self._columns = [column for column in table.columns if column in FIELD_NAMES or column in self._settings]
+        self._columns = [column for column in table.columns if column in FIELD_NAMES or is_setting(column)]
         self._folder = table.path.parent if table.path.is_file() else Path()
         self._defaults = defaults
         self._defaults_used = defaults_used
@@ -106,26 +105,28 @@ class CaseReader:
         return known
 
     def _build(self, row: Row, texts: dict[str, str], as_stored: bool) -> tuple[Case, list[str]]:
-        settings = [name for name in self._settings if name in texts]
-        if settings:
-            texts = {name: text for name, text in texts.items() if name in FIELD_NAMES}
         kind = self._value(row, "kind", texts["kind"]) if "kind" in texts else self._defaults.get("kind")
-        kind = kind or _evident_kind(texts.keys() | self._defaults.keys())
+        kind = kind or _evident_kind((texts.keys() & FIELD_NAMES) | self._defaults.keys())
         if kind is None:
             raise SteptimeError(
                 f"kind is missing: it should be {either(CASE_TYPES)}. A name will do, for tracking only"
             )
         own = _FIELDS_OF.get(str(kind), FIELD_NAMES)
-        # steptime's own output, which names its source, holds whatever tags its results had.
-        tags = [name for name in texts if name not in own] if "source" in row.cells or kind in _NAMED_KINDS else []
-        # An operator's shape, or a name, says all about its case.
-        settings = [name for name in settings if name not in own] if "model" in own and not as_stored else []
+        tags: list[str] = []
+        settings: list[str] = []
+        if not own.issuperset(texts):
+            others = [name for name in texts if name not in own]
+            # steptime's own output, which names its source, holds whatever tags its results had.
+            if "source" in row.cells or kind in _NAMED_KINDS:
+                tags = [name for name in others if name in FIELD_NAMES]
+            # An operator's shape, or a name, says all about its case.
+            if "model" in own and not as_stored:
+                settings = list(filter(is_setting, others))
+            texts = {name: texts[name] for name in texts if name in FIELD_NAMES and name not in (*tags, *settings)}
         fields = {
             name: value
             for name, text in texts.items()
-            if name not in tags
-            and name not in settings
-            and (value := self._values[name].get(text) or self._value(row, name, text)) is not None
+            if (value := self._values[name].get(text) or self._value(row, name, text)) is not None
         }
         if self._defaults:
             taken = {name: value for name, value in self._defaults.items() if name in own and name not in fields}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steptime.formats import headers
 from steptime.formats.cells import EMPTY, clean, column_name, unguard
-from steptime.formats.headers import COMMENT, NUMBER_CELL, RULE, Header, HeaderScore
+from steptime.formats.headers import COMMENT, RULE, Header, HeaderScore, has_number
 from steptime.formats.source import MAX_BYTES, MAX_CELL_CHARACTERS, check_size
 from steptime.formats.table import RawRow, Table
 from steptime.spec.errors import SteptimeError
@@ -44,7 +44,7 @@ class _Document:
         columns = [name for name in header.columns if name]
         if header.score and (twice := [name for name, times in Counter(columns).items() if times > 1]):
             raise SteptimeError(f"{self._path}, line {header.line}: the column {twice[0]} appears twice; remove one")
-        tidy = str.strip if self._is_plain else clean if header.delimiter == "|" else unguard
+        tidy = None if self._is_plain else clean if header.delimiter == "|" else unguard
         # Semicolons are the custom where the comma is decimal. Tabs say nothing of the country.
         decimal, thousands = {";": (",", ""), "\t": (".", "")}.get(header.delimiter, (".", ","))
         return Table(
@@ -62,16 +62,16 @@ class _Document:
         index, last_row, after_gap = header.line, None, False
         while index < len(self.lines):
             line = self.lines[index]
-            if COMMENT.match(line) or not line.strip(" ,;\t\r\n") or _is_prose(line, header):
+            is_row = has_number(line) and not ("#" in line and COMMENT.match(line))
+            if not is_row and (COMMENT.match(line) or not line.strip(" ,;\t\r\n") or _is_prose(line, header)):
                 index, after_gap = index + 1, True
                 continue
-            has_number = NUMBER_CELL.search(line)
-            found = None if has_number else headers.next_header(line, index + 1, header, score)
+            found = None if is_row else headers.next_header(line, index + 1, header, score)
             if not found and after_gap and self._is_unknown_header(index, header, last_row):
                 found = header._replace(score=0, line=index + 1, columns=list(map(column_name, header.cut(line))))
             if found and any(found.columns) and _layout(found) != _layout(header):
                 return found
-            if has_number:
+            if is_row:
                 last_row, after_gap = line, False
             index = self._record(index, header)[1] if '"' in line else index + 1
         return None
@@ -80,7 +80,7 @@ class _Document:
         line, below = self.lines[index], "".join(self.lines[index + 1 : index + 2])
         if above.delimiter == "|" and "|" in line and "-" in below and RULE.fullmatch(below):
             return True
-        if last_row is None or NUMBER_CELL.search(line):
+        if last_row is None or has_number(line):
             return False
         return headers.has_words_for_numbers(above.cut(line), above.cut(last_row))
 
@@ -97,7 +97,7 @@ class _Document:
         """The cells of the record that starts at the line `index`, if one does, and the index of the line after it."""
         line = self.lines[index]
         in_bars = header.wrapped or header.delimiter == "|"
-        if COMMENT.match(line) or (in_bars and ("|" not in line or RULE.fullmatch(line))):
+        if ("#" in line and COMMENT.match(line)) or (in_bars and ("|" not in line or RULE.fullmatch(line))):
             return [], index + 1
         if header.delimiter == "|":
             return headers.markdown_cells(line), index + 1
@@ -134,17 +134,19 @@ def _is_prose(line: str, header: Header) -> bool:
     return header.delimiter == "|" and not _DELIMITER.search(line) and not RULE.fullmatch(line)
 
 
-def _rows(records: Iterable[tuple[int, list[str]]], header: Header, tidy: Callable[[str], str]) -> Iterator[RawRow]:
+def _rows(
+    records: Iterable[tuple[int, list[str]]], header: Header, tidy: Callable[[str], str] | None
+) -> Iterator[RawRow]:
     columns = header.columns
     width = max(index for index, name in enumerate(columns, 1) if name)
     first = next(name for name in columns if name)
     for line, texts in records:
-        # The test for emptiness comes before tidying too, so that a guarded '- is a dash.
-        cells = {
-            name: text
-            for name, raw in zip(columns, texts, strict=False)
-            if raw.strip() not in EMPTY and (text := tidy(raw))
-        }
+        # The test for emptiness comes before tidying, so that a guarded '- is a dash.
+        cells = dict(zip(columns, map(str.strip, texts), strict=False))
+        if not EMPTY.isdisjoint(cells.values()):
+            cells = {name: text for name, text in cells.items() if text not in EMPTY}
+        if tidy:
+            cells = {name: text for name, raw in cells.items() if (text := tidy(raw))}
         # A column with no heading before the others is the index that pandas writes.
         cells.pop("", None)
         if len(texts) == width or (len(texts) > width and not "".join(texts[width:]).strip()):

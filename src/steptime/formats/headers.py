@@ -19,8 +19,7 @@ _MAX_HEADER_CHARACTERS = 2**20
 # A spreadsheet's error values also begin with #.
 COMMENT = re.compile(r" *#(?!N/A\b|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)")
 RULE = re.compile(r"[-:|+=\s]*")
-#: A cell that is a number, perhaps with a unit. A line that has one is a row and no header.
-NUMBER_CELL = re.compile(r'(?:^|[,;\t|])[ "]*[-+$]?\.?\d[\d.]*(?:[eE][-+]?\d+|[mun]?s)?(?:[\s%",;|]|$)')
+_NUMBER_CELL = re.compile(r'[,;\t|][ "]*+[-+$]?\.?\d[\d.]*+(?:[eE][-+]?\d+|[mun]?s)?(?:[\s%",;|]|$)')
 # What people write in a row in place of a number.
 _NO_NUMBER = re.compile(r"nan|-?inf(inity)?|none|.*(oom|memory$|err|fail|crash|time.?out|skip|tbd|todo|\?|#).*", re.I)
 
@@ -46,6 +45,11 @@ class Header(NamedTuple):
         return _cut(line.strip("\r\n"), self.delimiter, self.wrapped)
 
 
+def has_number(line: str) -> bool:
+    """Whether a cell is a number, perhaps with a unit. Such a line is a row and no header."""
+    return _NUMBER_CELL.search("," + line) is not None
+
+
 def first_header(lines: Sequence[str], score: HeaderScore) -> Header | None:
     """A comment heads the table only if no other line can, as in the files that numpy.savetxt writes."""
     top = lines[:MAX_LINES_ABOVE_HEADER]
@@ -64,7 +68,7 @@ def next_header(line: str, number: int, above: Header, score: HeaderScore) -> He
 def has_words_for_numbers(cells: Sequence[str], row: Sequence[str]) -> bool:
     """Whether `cells` read as headings, with a word where `row`, of the table above, has a number."""
     words = {index: word for index, cell in enumerate(cells) if (word := cell.strip()) not in EMPTY}
-    for_numbers = [word for index, word in words.items() if index < len(row) and NUMBER_CELL.match(row[index])]
+    for_numbers = [word for index, word in words.items() if index < len(row) and has_number(row[index])]
     are_headings = all(word[0].isalpha() and not _NO_NUMBER.fullmatch(word) for word in for_numbers)
     return len(cells) == len(row) and len(words) > 1 and bool(for_numbers) and are_headings
 
@@ -88,7 +92,7 @@ def _is_row(line: str, header: Header) -> bool:
     if RULE.fullmatch(line) or len(line) > _MAX_HEADER_CHARACTERS:
         return False
     cells = header.cut(line)
-    is_trimmed = header.delimiter == "\t" and NUMBER_CELL.search(line) is not None
+    is_trimmed = header.delimiter == "\t" and has_number(line)
     return (is_trimmed or len(cells) == len(header.columns)) and sum(bool(cell.strip()) for cell in cells) > 1
 
 

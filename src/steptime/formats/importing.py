@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple, TypeVar
 
@@ -84,7 +84,7 @@ class Importing:
     def case(self, kind: str, found: Fields, assumed: Fields | None = None) -> Case:
         """A case from what the file says, then from the user's flags, then from what the tool is known to do."""
         found = present(found)
-        own = CASE_TYPES[kind].model_fields
+        own = _fields_of(kind)
         given = {name: value for name, value in self.defaults.items() if name in own and name not in found}
         given.pop("kind", None)
         self.used.update(given)
@@ -158,6 +158,12 @@ def catalogue_name(device: str) -> str:
         if device != LOCAL and not device.lower().endswith(".toml"):
             return load_device(device).name
     return device
+
+
+@cache
+def _fields_of(kind: str) -> frozenset[str]:
+    """pydantic's `model_fields` is slow to reach once a row."""
+    return frozenset(CASE_TYPES[kind].model_fields)
 
 
 @lru_cache(maxsize=4096)

@@ -100,7 +100,7 @@ class Table:
         seen: dict[str, set[DecimalMark]] = defaultdict(set)
         for raw in self.scan():
             for column, text in raw.cells.items():
-                if not (isinstance(text, str) and text[0].isdigit()):
+                if not (type(text) is str and ("." in text or "," in text) and text[0].isdigit()):
                     continue
                 known = seen.get(column, ())
                 is_new = ("." in text and "." not in known) or ("," in text and "," not in known)
@@ -260,6 +260,7 @@ def typed(text: str) -> Cell:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+@lru_cache(maxsize=4096)
 def _text_cell(text: str) -> str | None:
     # JSON can spell half a surrogate pair, which no file or terminal takes.
     text = cells.clean(text if text.isascii() else text.encode(errors="replace").decode())

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from steptime.spec.case import CASE_TYPES, Case
@@ -60,7 +61,7 @@ def encode(results: Iterable[Result]) -> list[Record]:
                 cases.clear()
             cases[id(result.case)] = _encode_case(result.case)
         case = cases[id(result.case)]
-        metrics = sorted((name, float(value)) for name, value in result.metrics.items())
+        metrics = sorted(zip(result.metrics, map(float, result.metrics.values()), strict=True))
         original = digest((case.original + ascii((metrics, result.source, result.status, result.commit))).encode())
         details = _to_json({name: value for name in _DETAILS if (value := getattr(result, name)) or value is False})
         records.append(
@@ -90,13 +91,19 @@ def _encode_case(case: Case) -> _EncodedCase:
     return _EncodedCase(
         case,
         stored=f'{{"given":{_to_json(given)},"defaults":{_defaults_json(tuple(defaults), *defaults.values())}}}',
-        original=_to_json(sorted(identity.original.items())),
+        original=f"[{','.join(starmap(_item_json, sorted(identity.original.items())))}]",
         added=_to_json(sorted(identity.added.items())) if identity.added else "",
         added_fields=tuple(identity.added),
     )
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096, typed=True)
+def _item_json(name: str, value: object) -> str:
+    """The cases of one table repeat most of their values."""
+    return _to_json((name, value))
+
+
+@lru_cache(maxsize=256, typed=True)
 def _defaults_json(names: tuple[str, ...], *values: object) -> str:
     """The cases of one table mostly leave the same fields to their defaults."""
     return _to_json(dict(zip(names, values, strict=True)))
