@@ -14,7 +14,7 @@ from steptime.spec.models.catalogue import catalogue_names
 from steptime.spec.models.load import load_architecture
 
 GIB = 2**30
-ENGINES = ("vllm", "sglang", "transformers", "native")
+ENGINES = ("vllm", "sglang", "trtllm", "transformers", "native")
 
 
 def case(model="llama-3.1-8b", device="h100-sxm", **fields):
@@ -35,7 +35,7 @@ def test_the_metrics_agree_with_each_other(engine):
     result = predict(case(engine=engine, batch=4, new_tokens=100))
     assert result.total_ms == pytest.approx(result.ttft_ms + 99 * result.tpot_ms)
     assert result.tokens_per_s == pytest.approx(4000 / result.tpot_ms)
-    assert (result.kv_tokens is not None) == (engine in ("vllm", "sglang"))
+    assert (result.kv_tokens is not None) == (engine in ("vllm", "sglang", "trtllm"))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -62,7 +62,7 @@ def test_every_catalogue_model_is_answered_on_every_engine():
     ],
 )
 def test_the_cache_holds_what_vllm_logs(model, fields, logged):
-    result = predict(case(model, memory_utilization=0.95, max_len=8192, **fields))
+    result = predict(case(model, engine_version="0.19.0", memory_utilization=0.95, max_len=8192, **fields))
     assert result.kv_tokens == pytest.approx(logged, rel=0.01)
     assert result.max_concurrency == result.kv_tokens // 8192
 
@@ -90,9 +90,9 @@ def test_weights_that_leave_no_cache():
     assert "131.4 GiB of weights" in result.message
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_share_that_leaves_no_room_for_the_context(engine):
-    greedy = case(engine=engine, memory_utilization=1.0)
+@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.19"), ("sglang", None)])
+def test_a_share_that_leaves_no_room_for_the_context(engine, version):
+    greedy = case(engine=engine, engine_version=version, memory_utilization=1.0)
     result = predict(greedy)
     assert not result.fits
     assert predict(greedy.replace(memory_utilization=result.message.rpartition(" ")[2])).fits
@@ -111,7 +111,7 @@ def test_a_batch_beyond_the_cache_runs_in_waves():
 
 
 def test_a_servers_memory_parts_add_up_to_its_claim():
-    parts, result = explain(case(batch=8)), predict(case(batch=8))
+    parts, result = (answer(case(batch=8, memory_utilization=0.9)) for answer in (explain, predict))
     assert sum((parts.memory | parts.overhead).values()) == pytest.approx(result.reserved_memory_bytes)
     assert 0.89 < result.reserved_memory_bytes / load_device("h100-sxm").memory_bytes < 0.92
 
@@ -184,7 +184,8 @@ def test_formats_that_the_device_lacks():
 def test_a_batch_reads_only_the_experts_that_it_touches():
     all_experts = 48 * 128 * 3 * 2048 * 768 * 2
     read = [decode_bytes("experts", "qwen3-30b-a3b", "b200", batch=batch) / all_experts for batch in (1, 16, 128)]
-    assert read == pytest.approx([8 / 128, 1 - (15 / 16) ** 16, 1], rel=0.02)
+    # Requests favour the same experts, so n of them touch as many as n ** 0.7 would at random.
+    assert read == pytest.approx([8 / 128, 1 - (15 / 16) ** 7, 1 - (15 / 16) ** 30], rel=0.02)
 
 
 @pytest.mark.parametrize(("model", "gpus"), [("mistral-7b", 1), ("deepseek-v3.2", 8)])
@@ -279,8 +280,8 @@ def test_a_server_pads_mxfp4_experts(model, logged_gib):
 
 
 def test_gpt_oss_120b_barely_starts_on_one_h100():
-    assert not predict(case("gpt-oss-120b", max_len=131072)).fits
-    assert "starts narrowly" in predict(case("gpt-oss-120b", max_len=4096)).warnings[-1]
+    assert not predict(case("gpt-oss-120b", engine_version="0.11.0", max_len=131072)).fits
+    assert "starts narrowly" in predict(case("gpt-oss-120b", engine_version="0.11.0", max_len=4096)).warnings[-1]
     assert not predict(case("gpt-oss-120b", "h200-sxm", max_len=4096)).warnings
 
 
@@ -292,9 +293,10 @@ def test_set_ups_that_a_server_refuses_are_warned_of():
 
 def test_sglang_splits_its_cache_between_tokens_and_states():
     """As it logs them for this set-up: 330,323 tokens and 124 state slots."""
-    hybrid = case("qwen3.5-27b", engine="sglang", quantization="fp8", memory_utilization=0.85)
+    hybrid = case("qwen3.5-27b", engine="sglang", engine_version="0.5.9", quantization="fp8", memory_utilization=0.85)
     assert predict(hybrid).kv_tokens == pytest.approx(330_323, rel=0.1)
     assert predict(hybrid).max_concurrency == pytest.approx(124 / 3, rel=0.1)
+    assert predict(hybrid.replace(engine_version="1.0.1")).max_concurrency == pytest.approx(124 / 5, rel=0.1)
 
 
 def test_sglang_keeps_every_token_in_gemmas_sliding_layers():
@@ -303,13 +305,17 @@ def test_sglang_keeps_every_token_in_gemmas_sliding_layers():
     assert not predict(long.replace(engine="sglang")).fits
 
 
-def test_vllm_needs_a_state_block_for_each_request_that_it_admits():
-    """github.com/vllm-project/recipes/pull/551 reports 856 blocks."""
-    (warning,) = predict(case("qwen3.5-27b", quantization="fp8", memory_utilization=0.95, max_len=262144)).warnings
-    assert 700 < int(re.search(r"--max-num-seqs of about (\d+)", warning)[1]) <= 856
+@pytest.mark.parametrize(("device", "quantization", "blocks"), [("h100-sxm", "fp8", 856), ("rtx-pro-6000", None, 556)])
+def test_vllm_needs_a_state_block_for_each_request_that_it_admits(device, quantization, blocks):
+    """As pulls 551 and 831 of github.com/vllm-project/recipes report them."""
+    hybrid = case("qwen3.5-27b", device, quantization=quantization, memory_utilization=0.95, max_len=262144)
+    advice = re.search(r"--max-num-seqs of about (\d+)", " ".join(predict(hybrid).warnings))
+    assert 0.7 * blocks < int(advice[1]) <= blocks
 
 
 def test_pcie_cards_spend_little_on_communication_buffers():
     """github.com/vllm-project/vllm/issues/13061: 8.69 GiB of cache, at 96 KiB a token."""
-    result = predict(case("qwen2.5-14b", "rtx-4090", gpus=2, memory_utilization=0.98, max_len=32768))
+    result = predict(
+        case("qwen2.5-14b", "rtx-4090", gpus=2, engine_version="0.7", memory_utilization=0.98, max_len=32768)
+    )
     assert result.kv_tokens * 96 / 2**20 == pytest.approx(8.69, rel=0.05)

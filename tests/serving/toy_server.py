@@ -8,7 +8,8 @@ import numpy as np
 from steptime.serving.cluster import Deployment
 from steptime.serving.kv_cache import KvPool
 from steptime.serving.load import Load
-from steptime.serving.scheduler import Policy, Pool
+from steptime.serving.policy import Policy
+from steptime.serving.scheduler import Pool
 from steptime.serving.steps import DecodeLine, Intake, StepShape
 
 

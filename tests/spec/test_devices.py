@@ -142,7 +142,7 @@ def test_the_file_that_an_error_shows_works_once_filled_in(cli, tmp_path):
 
 
 def test_memory_gb_chooses_a_size():
-    case = Generate(model="qwen3-4b", device="rtx-4060-ti")
+    case = Generate(model="qwen3-4b", device="rtx-4060-ti", max_len=4096)
     largest, large, small = predict_cases([case, case.replace(memory_gb=16), case.replace(memory_gb=8)])
     # 4.0 billion weights of two bytes are 7.5 GiB.
     assert (largest.fits, large.fits, small.fits) == (True, True, False)

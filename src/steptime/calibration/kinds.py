@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from steptime.prediction.evidence import Prepared, Timed
 from steptime.prediction.job import prepare
+from steptime.prediction.serve_timeline import ServeTimeline, prepare_serve
 from steptime.prediction.timeline import Timeline
 from steptime.spec.device import Device
 
@@ -41,8 +42,8 @@ FITTED_KINDS = {
         most_rows=600,
     ),
     "serve": FittedKind(
-        prepare,
-        Timeline,
+        prepare_serve,
+        ServeTimeline,
         [
             ("tpot_ms", "ttft_ms"), ("tpot_p50_ms", "ttft_p50_ms"), ("tpot_ms",), ("tokens_per_s",), ("total_ms",),
             ("requests_per_s",), ("ttft_ms",),

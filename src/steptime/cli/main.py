@@ -92,7 +92,7 @@ def _usage_message(error: typer.TyperException) -> str:
     if name == "model":
         return "this command has no --model; where it takes a model, write it as the first argument"
     if (
-        kinds := [kind for kind in ("train", "generate", "op") if name in CASE_TYPES[kind].model_fields]
+        kinds := [kind for kind in ("train", "generate", "serve", "op") if name in CASE_TYPES[kind].model_fields]
     ) and name != "kind":
         if "_" in getattr(error, "option_name", ""):
             return f"flags use hyphens; write {flag(name)}"

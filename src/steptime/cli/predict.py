@@ -21,7 +21,7 @@ from steptime.cli.options import (
     warn,
 )
 from steptime.reporting.tables import Format
-from steptime.spec.case import Case, Generate, Op, Train
+from steptime.spec.case import Case, Generate, Op, Serve, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 
@@ -74,6 +74,25 @@ def generate(
 ) -> None:
     """Generation of a batch: first token, later tokens and the KV cache."""
     _answer(expand(kind="generate", model=model, **with_local_gpu(fields)), explain, profile, format)
+
+
+@app.command(
+    epilog=examples(
+        "predict serve qwen3-32b --device h100-sxm --gpus 2 --rate 5 --prompt 8000 --prefix-tokens 6000",
+        "predict serve llama-3.1-8b --device l40s --concurrency 1,8,64 --prompt 1000 --new-tokens 200",
+        "predict serve deepseek-v3 --device h200-sxm --gpus 8 --engine sglang --trace yesterday.jsonl",
+    )
+)
+@case_flags(Serve)
+def serve(
+    fields: dict[str, str],
+    model: ModelArgument,
+    explain: ExplainOption = False,
+    profile: ProfileOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """A server under load: its latencies with their tails, its throughput and its cost."""
+    _answer(expand(kind="serve", model=model, **with_local_gpu(fields)), explain, profile, format)
 
 
 @app.command(

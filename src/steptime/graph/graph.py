@@ -10,6 +10,10 @@ from steptime.ops.operator import Operator
 #: Units of host work, keyed by the host constant that prices one unit in microseconds.
 HostWork = Mapping[str, float]
 _NO_WORK: HostWork = MappingProxyType({})
+#: Routed experts are a kind of their own. Streams are the memory-bound kernels, such as norms and activations.
+KERNEL_KINDS = ("matmul", "experts", "attention", "stream", "collective")
+#: Pairs of a kind of kernel and a constant that multiplies its time.
+Ratios = tuple[tuple[str, str], ...]
 
 
 class Launch(NamedTuple):
@@ -51,6 +55,8 @@ class Stage(NamedTuple):
     #: The host can start on this stage while the device is still running the one before.
     queued_early: bool = False
     ramp: Ramp | None = None
+    #: Where an engine's own kernels are faster or slower than those that were benchmarked.
+    ratios: Ratios = ()
 
 
 class Memory(NamedTuple):

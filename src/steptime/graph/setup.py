@@ -41,6 +41,8 @@ class Kernels(NamedTuple):
     cache: Literal["none", "growing", "static", "contiguous", "paged"] = "none"
     #: looped: a matmul for each expert. grouped: one for all, between torch's gathers. fused: the kernel gathers too.
     experts: Literal["looped", "grouped", "fused"] = "grouped"
+    #: Below 1, tokens favour the same experts: n of them touch as many as n to this power would at random.
+    routing_exponent: float = 1
     #: Kernels on a few values each in one pass: positions, rotary tables, labels or stopping criteria.
     bookkeeping: int = 0
     #: Passes over the fp32 logits to choose the next tokens.

@@ -61,6 +61,8 @@ def refusals(case: Train | Generate | Op, hardware: Hardware) -> Iterator[str]:
         yield from _train_reasons(case, hardware)
         yield from _attention_reasons(case, hardware, load_architecture(case.model))
     elif isinstance(case, Generate):
+        if case.prefix_tokens:
+            yield "a cached prefix is not measured; remove prefix_tokens"
         if runner := runner_of(case):
             yield from runner.refusals(case, load_architecture(case.model))
         else:

@@ -42,7 +42,12 @@ class Explanation:
 
 
 def explain_job(job: Job, profile: Profile) -> Explanation:
-    constants, stages = profile.constants(job.device, job.case.host), job.graph.stages
+    constants = profile.constants(job.device, job.case.host)
+    if job.case.kind == "serve":
+        from steptime.prediction.serve import with_mean_request
+
+        job = with_mean_request(job, constants)
+    stages = job.graph.stages
     times = Timeline([job]).stage_times(constants)
     operators = [launch.op for stage in stages for launch in (*stage.launches, *stage.overlapped)]
     table = KernelTable(operators, job.device, timer_of(job))

@@ -73,7 +73,7 @@ class Uncertainty(NamedTuple):
         return self.first_token if metric == "ttft_ms" else self.whole_time
 
 
-def uncertainties(profile: Profile, jobs: Sequence[Prepared], timeline: Timed) -> list[Uncertainty]:
+def uncertainties(profile: Profile, jobs: Sequence[Prepared], timeline: Timed | None) -> list[Uncertainty]:
     """For jobs of one kind on one device in one host, whose times `timeline` gives."""
     device, host = jobs[0].device, jobs[0].case.host
     found = []
@@ -105,9 +105,11 @@ def _width(widths: dict[str, float], metric: str) -> float:
     return hypot(max(widths.values()), _OTHER_PHASE)
 
 
-def _host_ranges(profile: Profile, jobs: Sequence[Prepared], timeline: Timed) -> list[tuple[HostRange, HostRange]]:
+def _host_ranges(
+    profile: Profile, jobs: Sequence[Prepared], timeline: Timed | None
+) -> list[tuple[HostRange, HostRange]]:
     """For each job, of its whole time and of its first token."""
-    if not KINDS[jobs[0].case.kind].varies_host:
+    if timeline is None or not KINDS[jobs[0].case.kind].varies_host:
         return [(HostRange(), HostRange())] * len(jobs)
     hosts = _usual_fast_and_slow(profile, jobs[0].device, jobs[0].case.host)
     usual, fast, slow = (_times(timeline, constants) for constants in hosts)

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from steptime.graph.engines import train_engine
+from steptime.graph.engines import generate_engine, train_engine
 from steptime.graph.graph import Graph, Launch, Memory, Stage
-from steptime.graph.workloads.generate import lower_generate
+from steptime.graph.workloads.generate import lower_generate, replica_of
 from steptime.graph.workloads.train.step import lower_train
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
-from steptime.spec.case import Case, Generate, Op, Train
+from steptime.spec.case import Case, Generate, Op, Serve, Train
 from steptime.spec.device import Device, device_of, spread_over_nodes
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
@@ -26,18 +26,23 @@ class Job(NamedTuple):
 def prepare(case: Case, device: Device | None = None) -> Job:
     """Raises `SteptimeError` for a case that cannot be predicted. `device` saves looking up `case.device` again."""
     if case.kind in ("kernel", "custom"):
-        raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; kind is train, generate or op")
-    if case.kind == "serve":
-        raise SteptimeError("a serve case is tracked but cannot be predicted yet")
+        raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; use train, generate, serve or op")
     device = device.with_memory(case.memory_gb) if device else device_of(case)
     case = spread_over_nodes(case, device)
     if device.type == "cpu" and "precision" not in case.model_fields_set:
         case = case.replace(precision="fp32")
     if isinstance(case, Op):
         return Job(case, device, None, _lower_op(case, device))
-    assert isinstance(case, Train | Generate)
+    assert isinstance(case, Train | Generate | Serve)
     architecture = load_architecture(case.model)
+    if isinstance(case, Serve):
+        from steptime.graph.workloads.serve import lower_serve
+        from steptime.prediction.serve_load import longest_request
+
+        return Job(case, device, architecture, lower_serve(case, architecture, device, longest_request(case)))
     if isinstance(case, Generate):
+        if defaults := generate_engine(case.engine).defaults(case, replica_of(case, architecture, device)):
+            case = case.model_copy(update=defaults)
         return Job(case, device, architecture, lower_generate(case, architecture, device))
     if defaults := train_engine(case.engine).defaults(case, architecture, device):
         case = case.with_defaults(**defaults)

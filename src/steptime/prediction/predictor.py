@@ -34,21 +34,28 @@ def predict_cases(cases: Iterable[Case], profile: Profile) -> list[Result]:
 
 
 def _predict_chunk(cases: list[Case], profile: Profile, device_named: Callable[[str | None], Device]) -> list[Result]:
-    jobs, errors = [], {}
+    jobs, answered = [], {}
     for place, case in enumerate(cases):
         try:
-            jobs.append(prepare(case, device_named(case.device)))
+            job = prepare(case, device_named(case.device))
+            if case.kind == "serve":
+                answered[place] = _answer_serve(job, profile)
+            else:
+                jobs.append(job)
         except SteptimeError as error:
-            errors[place] = Result(case, "predicted", "error", message=str(error))
+            answered[place] = Result(case, "predicted", "error", message=str(error))
     answers = iter(predict_jobs(jobs, profile))
-    return [errors.get(place) or next(answers) for place in range(len(cases))]
+    return [answered.get(place) or next(answers) for place in range(len(cases))]
 
 
 def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
     groups: dict[tuple[str | None, float | None, str | None], list[int]] = {}
-    for place, job in enumerate(jobs):
-        groups.setdefault((job.case.device, job.case.memory_gb, job.case.host), []).append(place)
     results = {}
+    for place, job in enumerate(jobs):
+        if job.case.kind == "serve":
+            results[place] = _answer_serve(job, profile)
+        else:
+            groups.setdefault((job.case.device, job.case.memory_gb, job.case.host), []).append(place)
     for (_, _, host), places in groups.items():
         members = [jobs[place] for place in places]
         timeline = Timeline(members)
@@ -59,6 +66,13 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
             timings = {metric: value for metric, value in zip(times, row, strict=True) if value == value}
             results[place] = _answer(jobs[place], timings, uncertainty, constants)
     return [results[place] for place in range(len(jobs))]
+
+
+def _answer_serve(job: Job, profile: Profile) -> Result:
+    # Other kinds of case need not pay for importing the simulator.
+    from steptime.prediction.serve import answer_serve
+
+    return answer_serve(job, profile)
 
 
 def _chunks(cases: Iterable[Case]) -> Iterator[list[Case]]:

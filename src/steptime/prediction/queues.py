@@ -1,20 +1,26 @@
 """Prices many lists of launches at once. Whatever several of them share is priced once."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steptime.graph.graph import Launch
+from steptime.graph.graph import KERNEL_KINDS, Launch
 from steptime.graph.launches import Launches, Program
+from steptime.ops.attention import FusedAttention
+from steptime.ops.gemm import Gemm
+from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
 from steptime.prediction.cost.columns import GemmColumns, StreamColumns, gemm_table, stream_table
 from steptime.prediction.cost.common import Array, Timer
 from steptime.prediction.cost.table import KernelTable
 from steptime.spec.constant import Constants
 from steptime.spec.device import Device
+
+_MATMUL, _EXPERTS, _ATTENTION, _STREAM, _COLLECTIVE = range(len(KERNEL_KINDS))
+_KINDS: dict[type, int] = {Gemm: _MATMUL, FusedAttention: _ATTENTION, Stream: _STREAM}
 
 
 class _ProgramArrays(NamedTuple):
@@ -64,13 +70,36 @@ class Queues:
     def build(self, device: Device) -> None:
         queues, parts, self._times = np.array(self._terms, dtype=float).reshape(-1, 3).T
         self._term_queue, self._term_part = queues.astype(np.intp), parts.astype(np.intp)
-        self._tables = [self._table(device, timer) for timer in self._lists | self._programs]
+        self._timers = list(self._lists | self._programs)
+        self._tables = [self._table(device, timer) for timer in self._timers]
 
     def time_us(self, constants: Constants) -> Array:
         parts = np.zeros(len(self._parts))
         for table, owners, calls in self._tables:
             parts += np.bincount(owners, table.time_us(constants) * calls, len(parts))
+        return self._summed(parts)
+
+    def kind_us(self, constants: Constants) -> Array:
+        """The same as [kind of kernel, queue]."""
+        parts = np.zeros(len(KERNEL_KINDS) * len(self._parts))
+        for (table, owners, calls), kinds in zip(self._tables, self._kinds, strict=True):
+            parts += np.bincount(kinds * len(self._parts) + owners, table.time_us(constants) * calls, len(parts))
+        return np.array([self._summed(one_kind) for one_kind in parts.reshape(len(KERNEL_KINDS), -1)])
+
+    def _summed(self, parts: Array) -> Array:
         return np.bincount(self._term_queue, parts[self._term_part] * self._times, len(self._queues)).astype(float)
+
+    @cached_property
+    def _kinds(self) -> list[NDArray[np.intp]]:
+        """For each table, its kernels' places in `KERNEL_KINDS`."""
+        found = []
+        for timer in self._timers:
+            kinds = [_kind(launch.op) for _, listed in self._lists.get(timer, []) for launch in listed]
+            programs = [program for _, program, _ in self._programs.get(timer, [])]
+            kinds += [_MATMUL] * sum(len(program.gemms) for program in programs)
+            kinds += [_STREAM] * sum(len(program.streams) for program in programs)
+            found.append(np.array(kinds, dtype=np.intp))
+        return found
 
     def _table(self, device: Device, timer: Timer) -> tuple[KernelTable, NDArray[np.intp], Array]:
         """With the part that owns each of the table's kernels, and its calls there."""
@@ -96,6 +125,10 @@ class Queues:
             np.concatenate([owners, part_numbers.repeat(gemm_counts), part_numbers.repeat(stream_counts)]),
             np.concatenate([calls, gemm_calls, stream_calls]),
         )
+
+
+def _kind(op: Operator) -> int:
+    return _EXPERTS if isinstance(op, Gemm) and op.uneven else _KINDS.get(type(op), _COLLECTIVE)
 
 
 def _size_gemms(gemms: GemmColumns, tokens: Array) -> None:

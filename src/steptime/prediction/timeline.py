@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steptime.graph.graph import HostWork
+from steptime.graph.graph import KERNEL_KINDS, HostWork, Ratios
 from steptime.ops.catalogue import SERVING_BACKENDS
 from steptime.prediction.cost.common import Array, Timer, smooth_max
 from steptime.prediction.job import Job
@@ -91,6 +91,10 @@ class Timeline:
         self._ramp_level = np.array([ramp.level for _, ramp in ramps])
         self._ramp_start = np.array([places[ramp.start] for _, ramp in ramps], dtype=np.intp)
         self._ramp_width = np.array([places[ramp.width] for _, ramp in ramps], dtype=np.intp)
+        # Stages share a few sets of ratios. The first is the empty one.
+        sets: dict[Ratios, int] = defaultdict(count(1).__next__, {(): 0})
+        self._ratio_set = np.array([sets[stage.ratios] for stage in stages])
+        self._ratios = [[(KERNEL_KINDS.index(kind), places[name]) for kind, name in ratios] for ratios in sets]
         self._names = [name for name in places if name]
 
         self._repeats = np.array([stage.repeats for stage in stages], dtype=float)
@@ -102,8 +106,8 @@ class Timeline:
 
     def stage_times(self, constants: Constants) -> StageTimes:
         values = np.array([1.0, *map(constants.__getitem__, self._names)])
-        queues = self._queues.time_us(constants)
-        kernels, transfers = queues[self._launches] * values[self._scale], queues[self._overlapped]
+        kernels, transfers = self._device_us(constants, values)
+        kernels *= values[self._scale]
         queued, blocking = self._queued.time_us(values), self._blocking.time_us(values)
         if len(self._ramped):
             climbed = (self._ramp_level - values[self._ramp_start]) / values[self._ramp_width]
@@ -114,6 +118,19 @@ class Timeline:
         # since FSDP stops the host two gathers ahead (limit_all_gathers).
         waiting = queued if self._serial else self._waiting_us(longer, queued, max(constants["queue_sharpness"], 1))
         return StageTimes(kernels, busy - kernels, waiting + blocking)
+
+    def _device_us(self, constants: Constants, values: Array) -> tuple[Array, Array]:
+        """Each stage's launches, and its overlapped transfers."""
+        if len(self._ratios) == 1:
+            queues = self._queues.time_us(constants)
+            return queues[self._launches], queues[self._overlapped]
+        factors = np.ones((len(KERNEL_KINDS), len(self._ratios)))
+        for number, ratios in enumerate(self._ratios):
+            for kind, place in ratios:
+                factors[kind, number] *= values[place]
+        by_kind = self._queues.kind_us(constants)
+        kernels = by_kind[:, self._launches] * factors[:, self._ratio_set]
+        return kernels.sum(axis=0), by_kind[:, self._overlapped].sum(axis=0)
 
     def _waiting_us(self, busy: Array, queued: Array, sharpness: float) -> Array:
         waiting = smooth_max(busy, queued, sharpness) - busy

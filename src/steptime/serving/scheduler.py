@@ -10,32 +10,12 @@ from math import ceil, inf, sqrt
 from typing import Literal, NamedTuple
 
 from steptime.serving.kv_cache import KvCache, KvPool
+from steptime.serving.policy import Policy
 from steptime.serving.request import LiveRequest
 from steptime.serving.steps import Intake, StepShape, StepTimes
 
 #: With disaggregation, a replica only prefills or only decodes.
 Role = Literal["both", "prefill", "decode"]
-
-
-class Policy(NamedTuple):
-    """How an engine schedules one replica."""
-
-    #: Over all lanes.
-    max_requests: int
-    #: In one step of one lane.
-    max_tokens: int
-    lanes: int = 1
-    #: Prompts share a step with decoding requests. Otherwise they go first, and decoding waits.
-    mixes: bool = True
-    #: A prompt is cut to fill a step. Otherwise only one that no step could hold is cut.
-    cuts_prompts: bool = True
-    #: A step is scheduled while the one before runs, so it sees only what arrived before that one began.
-    overlaps: bool = True
-    #: Of the tokens that a request will generate, the share for which it needs KV room to be admitted.
-    reserved_share: float = 0
-    #: What a decoding request puts into a step, and expects from it. Both exceed 1 with speculation.
-    tokens_fed: int = 1
-    tokens_gained: float = 1
 
 
 class Pool(NamedTuple):
@@ -90,8 +70,9 @@ class Scheduler:
 
     def submit(self, request: LiveRequest, now_us: float) -> None:
         intake = self._intake
-        self._intake_free_us = max(self._intake_free_us, now_us) + intake.request_us + intake.token_us * request.prompt
-        request.ready_us = self._intake_free_us + intake.latency_us
+        start_us, own_us = max(self._intake_free_us, now_us), intake.request_us + intake.token_us * request.prompt
+        self._intake_free_us = start_us + own_us / intake.workers
+        request.ready_us = start_us + own_us + intake.latency_us
         self._waiting.append(request)
         self._awaiting += 1
         self._awaited_offset_us -= now_us

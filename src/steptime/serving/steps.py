@@ -39,6 +39,7 @@ class Intake(NamedTuple):
 
     #: Requests spend this side by side.
     latency_us: float = 0
-    #: They queue for these, one request at a time.
+    #: They queue for these, which each of the workers does for one request at a time.
     request_us: float = 0
     token_us: float = 0
+    workers: int = 1

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from steptime.spec.base_case import GPUS_PER_NODE as GPUS_PER_NODE
-from steptime.spec.base_case import MODEL_HELP, KvDtype, Positive
+from steptime.spec.base_case import MODEL_HELP, CountOrZero, KvDtype, Positive
 from steptime.spec.base_case import BaseCase as BaseCase
 from steptime.spec.base_case import Count as Count
 from steptime.spec.base_case import Precision as Precision
@@ -101,11 +101,17 @@ class Generate(BaseCase):
     batch: Count = Field(default=1, description="Requests decoded together.")
     prompt: Count = Field(default=512, description="Tokens in each prompt.")
     new_tokens: Count = Field(default=128, description="Tokens generated for each request.")
+    prefix_tokens: CountOrZero = Field(default=0, description="The part of prompt that is already cached.")
     quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
     kv_dtype: KvDtype | None = Field(
         default=None, description="KV cache format; by default the checkpoint's, or that of precision."
     )
-    memory_utilization: float = Field(default=0.9, gt=0, le=1, description="Share of GPU memory that a server takes.")
+    memory_utilization: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="Share of GPU memory that a server takes; left out, the engine's own.",
+    )
     max_len: Count | None = Field(default=None, description="Longest request that a server must hold.")
     compile: bool = Field(default=False, description="Run under torch.compile (transformers and native).")
     backend: str | None = Field(default=None, description="Native engine only: triton, or rms_norm:triton+gemv:torch.")
@@ -114,6 +120,8 @@ class Generate(BaseCase):
     def _check_sizes(self) -> Self:
         if self.precision.startswith(("amp-", "mixed-")):
             raise ValueError(f"precision {self.precision} is for training; use {self.precision[-4:]}")
+        if self.prefix_tokens > self.prompt:
+            raise ValueError(f"prefix_tokens {self.prefix_tokens} is a part of prompt, which is only {self.prompt}")
         if self.max_len and self.prompt + self.new_tokens > self.max_len:
             raise ValueError(f"prompt and new_tokens make {self.prompt + self.new_tokens} tokens; raise max_len")
         return self
@@ -128,7 +136,8 @@ class Generate(BaseCase):
         return GENERATE_ENGINES[self.engine].is_server
 
     def _idle_fields(self) -> set[str]:
-        return unread_fields(GENERATE_ENGINES, self.engine)
+        idle = unread_fields(GENERATE_ENGINES, self.engine)
+        return idle if self.prefix_tokens else idle | {"prefix_tokens"}
 
 
 class Op(BaseCase):

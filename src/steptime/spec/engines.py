@@ -18,6 +18,7 @@ TRAIN_ENGINES = {
 GENERATE_ENGINES = {
     "vllm": EngineEntry("vllm", ("memory_utilization",), is_server=True),
     "sglang": EngineEntry("sglang", ("memory_utilization",), is_server=True),
+    "trtllm": EngineEntry("trtllm", ("memory_utilization",), is_server=True),
     "transformers": EngineEntry("transformers.generate", ("compile",)),
     "native": EngineEntry("native", ("compile", "backend")),
 }
@@ -25,8 +26,10 @@ GENERATE_ENGINES = {
 if TYPE_CHECKING:
     TrainEngineName = str
     GenerateEngineName = str
+    ServerEngineName = str
 else:
     TrainEngineName, GenerateEngineName = Literal[*TRAIN_ENGINES], Literal[*GENERATE_ENGINES]
+    ServerEngineName = Literal[*(name for name, entry in GENERATE_ENGINES.items() if entry.is_server)]
 
 
 def unread_fields(engines: Mapping[str, EngineEntry], name: str) -> set[str]:

@@ -3,12 +3,11 @@
 from math import prod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from steptime.spec.base_case import MODEL_HELP, BaseCase, Count, KvDtype, Positive, Quantization
-from steptime.spec.validation import whole_number
+from steptime.spec.base_case import MODEL_HELP, BaseCase, Count, CountOrZero, KvDtype, Positive, Quantization
+from steptime.spec.engines import ServerEngineName
 
-CountOrZero = Annotated[int, BeforeValidator(whole_number), Field(ge=0, le=10**18)]
 Deviation = Annotated[float, Field(ge=0, le=1e18)]
 
 _LOADS = ("concurrency", "rate", "trace")
@@ -21,9 +20,11 @@ class Serve(BaseCase):
 
     kind: Literal["serve"] = "serve"
     model: str = Field(description=MODEL_HELP)
-    engine: Literal["vllm", "sglang", "trtllm"] = Field(default="vllm", description="The server.")
+    engine: ServerEngineName = Field(default="vllm", description="The server.")
     quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
-    kv_dtype: KvDtype | None = Field(default=None, description="KV cache format; by default that of precision.")
+    kv_dtype: KvDtype | None = Field(
+        default=None, description="KV cache format; by default the checkpoint's, or that of precision."
+    )
     memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
         default=None, description="The engine's own setting for its share of GPU memory; by default the engine's."
     )

@@ -3,7 +3,7 @@
 The unfused form follows transformers' integrations/moe.py, and the fused one vLLM's fused_moe.
 """
 
-from math import ceil
+from math import ceil, log, sqrt
 from typing import NamedTuple
 
 from steptime.graph.blocks.linear import trace_linears
@@ -29,13 +29,15 @@ from steptime.spec.dtypes import DTYPE_BYTES, WeightFormat
 
 
 class Routing(NamedTuple):
-    """How tokens reach the experts that one GPU holds, if the router spreads them evenly."""
+    """How tokens reach the experts that one GPU holds."""
 
     local_experts: int
     #: The chance that a token chooses a given expert.
     chance: float
     #: Tokens that choose among these experts, for each token of this GPU's own batch.
     senders: float = 1
+    #: `Kernels.routing_exponent`.
+    exponent: float = 1
 
     @property
     def rows_per_token(self) -> float:
@@ -43,7 +45,7 @@ class Routing(NamedTuple):
 
     def touched(self, tokens: float) -> float:
         """The expected number of these experts that get any token."""
-        return float(self.local_experts * (1 - (1 - self.chance) ** (tokens * self.senders)))
+        return float(self.local_experts * (1 - (1 - self.chance) ** ((tokens * self.senders) ** self.exponent)))
 
 
 class _Grouped(NamedTuple):
@@ -73,7 +75,7 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
     if fused:
         quirks = Quirks()
     chance = 1 if quirks.dense_experts else block.active / (block.count * parallel.ep)
-    routing = Routing(block.count, chance, senders=parallel.ep * parallel.etp / parallel.tp)
+    routing = Routing(block.count, chance, parallel.ep * parallel.etp / parallel.tp, tape.kernels.routing_exponent)
     hidden, rows = expert.linears[0].inputs, routing.rows_per_token
     stored = setup.storage.stored("experts", expert.linears[0])
     input_saved = _trace_router(tape, block, quirks, input_size)
@@ -168,7 +170,8 @@ def _forward_launches(tokens: float, grouped: _Grouped) -> list[Launch]:
     if setup.kernels.experts == "fused":
         touched = grouped.routing.touched(tokens)
         rows = max(tokens * grouped.routing.rows_per_token / touched, 1)
-        gemm = Gemm(rows, linear.outputs, linear.inputs, grouped.dtype, batch=max(round(touched), 1), uneven=True)
+        busiest = _on_busiest_rank(touched, grouped.routing.local_experts, setup.parallel.ep)
+        gemm = Gemm(rows, linear.outputs, linear.inputs, grouped.dtype, batch=max(round(busiest), 1), uneven=True)
         return [Launch(packed(setup, gemm, grouped.stored), "experts")]
     gemm, calls = _even_gemm(tokens, grouped)
     if unpack := _unpack_each_expert(grouped, gemm.batch * calls):
@@ -176,6 +179,15 @@ def _forward_launches(tokens: float, grouped: _Grouped) -> list[Launch]:
     else:
         launches = [launch._replace(calls=calls) for launch in product_launches(setup, "experts", gemm, grouped.stored)]
     return [*launches, Launch(_merging_gemm(grouped), "lora")] if grouped.rank else launches
+
+
+def _on_busiest_rank(touched: float, local_experts: int, ranks: int) -> float:
+    """All ranks wait for the one that touches the most experts. Each one's count is binomial.
+
+    The expected greatest of n normal values is near sqrt(ln n) deviations above their mean: 1.42 for 8, 2.07 for 32.
+    """
+    deviation = sqrt(touched * (1 - touched / local_experts))
+    return min(touched + deviation * sqrt(log(ranks)), local_experts)
 
 
 def _backward_launches(tokens: float, grouped: _Grouped) -> list[Launch]:

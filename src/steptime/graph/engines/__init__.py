@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 
 from steptime.graph.engines.base import Engine, GenerateEngine, TrainEngine
+from steptime.graph.engines.server import ServerEngine
 from steptime.spec.engines import GENERATE_ENGINES, TRAIN_ENGINES, EngineEntry
 
 
@@ -21,6 +22,12 @@ def train_engine(name: str) -> TrainEngine:
 def generate_engine(name: str) -> GenerateEngine:
     engine = _load(GENERATE_ENGINES[name])
     assert isinstance(engine, GenerateEngine)
+    return engine
+
+
+def server_engine(name: str) -> ServerEngine:
+    engine = generate_engine(name)
+    assert isinstance(engine, ServerEngine)
     return engine
 
 

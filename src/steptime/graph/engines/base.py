@@ -85,6 +85,10 @@ class GenerateEngine(Engine, ABC):
         """What its kernels' layouts add to one GPU's weights."""
         return 0
 
+    def defaults(self, case: Generate, replica: Replica) -> dict[str, object]:
+        """The values that it takes for fields that were not given, where they differ from the field's own default."""
+        return {}
+
     @abstractmethod
     def room(self, case: Generate, replica: Replica) -> Room: ...
 

@@ -4,7 +4,7 @@ The overheads are those that vLLM 0.19 logs on an H100, as published by the llm-
 """
 
 from bisect import bisect_right
-from math import floor, inf
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 from steptime.graph.cache import RequestCache
@@ -20,11 +20,20 @@ _LIBRARY_BYTES = 0.25 * GIB
 _COMMUNICATION_BYTES, _PCIE_COMMUNICATION_BYTES = 1.85 * GIB, 0.1 * GIB
 # vLLM sizes its cache after sampling for as many requests as it admits: 16-bit logits and three fp32 copies.
 _SAMPLER_BYTES_PER_LOGIT = 14
-# CUDA graphs are recorded after the cache is sized. vLLM 0.19's take 0.5 GiB at the least, and 1 GiB typically.
-_GRAPH_BYTES = 0.5 * GIB
+# vLLM 0.19's CUDA graphs take 1 GiB typically, and 0.5 GiB at the least.
+GRAPH_BYTES, _LEAST_GRAPH_BYTES = 1.0 * GIB, 0.5 * GIB
 # vLLM's releases differ by up to 3 GiB in what they set aside on an 80 GB card.
 _OVERHEAD_DOUBT = 0.04
 _NARROW = "It starts narrowly, and another release of the server may set aside more memory and refuse to."
+
+
+class ServerOptions(NamedTuple):
+    """What a server is started with, named as in a case. None leaves it to the engine."""
+
+    engine_version: str | None = None
+    memory_utilization: float | None = None
+    max_batch: int | None = None
+    max_batch_tokens: int | None = None
 
 
 class Capacity(NamedTuple):
@@ -35,6 +44,8 @@ class Capacity(NamedTuple):
     share: float
     #: Prompt tokens in one pass.
     chunk: int
+    #: The most requests that it runs at once.
+    max_requests: int
     #: Tokens in one page of the cache.
     page: int
     usable_bytes: float
@@ -46,8 +57,7 @@ class Capacity(NamedTuple):
     pool_bytes: float
     #: The most requests that a separate pool of recurrent states allows.
     state_slots: float = inf
-    #: The most requests that the server plans for by default.
-    default_requests: int = 0
+    options: ServerOptions = ServerOptions()
 
     @property
     def claimed_bytes(self) -> float:
@@ -77,13 +87,15 @@ class Capacity(NamedTuple):
         return bisect_right(range(1, below), self.pool_bytes, key=lambda length: self.bytes_for(1, length))
 
 
-def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int) -> Verdict:
+def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int, kv_tokens: float) -> Verdict:
     """Whether the server starts, for requests of up to `max_len` tokens."""
     spare = capacity.pool_bytes - memory.parts["kv_cache"]
-    overhead = ({"spare kv_cache": spare} if spare > 0 else {}) | {"context": capacity.unmanaged_bytes + _GRAPH_BYTES}
+    overhead = ({"spare kv_cache": spare} if spare > 0 else {}) | {
+        "context": capacity.unmanaged_bytes + _LEAST_GRAPH_BYTES
+    }
     metrics: dict[str, float] = {
         "reserved_memory_bytes": round(memory.peak_bytes + sum(overhead.values())),
-        "kv_tokens": floor(capacity.requests(max_len) * capacity.paged(max_len)),
+        "kv_tokens": floor(kv_tokens),
         "max_concurrency": floor(capacity.concurrency(max_len)),
     }
     if message := _refusal(engine, capacity, max_len):
@@ -95,7 +107,9 @@ def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int)
 def _refusal(engine: str, capacity: Capacity, max_len: int) -> str:
     share = capacity.share
     if capacity.pool_bytes <= 0:
-        rest = share * capacity.usable_bytes - capacity.pool_bytes - capacity.weight_bytes
+        rest = max(
+            share * capacity.usable_bytes - capacity.pool_bytes - capacity.weight_bytes, capacity.activation_bytes
+        )
         return (
             f"{_gib(capacity.weight_bytes)} of weights and {_gib(rest)} of working memory leave no room for a KV cache"
             f" in {share:.0%} of {_gib(capacity.usable_bytes)}"
@@ -107,7 +121,7 @@ def _refusal(engine: str, capacity: Capacity, max_len: int) -> str:
             f"one request of {max_len:,} tokens (max_len) needs {_gib(capacity.bytes_for(1, max_len))} of KV cache,"
             f" and memory_utilization {share:g} leaves {_gib(capacity.pool_bytes)}; {fix}"
         )
-    if (excess := capacity.claimed_bytes + _GRAPH_BYTES - capacity.usable_bytes) > 0:
+    if (excess := capacity.claimed_bytes + _LEAST_GRAPH_BYTES - capacity.usable_bytes) > 0:
         most = floor(100 * (share - excess / (capacity.usable_bytes - capacity.unmanaged_bytes))) / 100
         return (
             f"memory_utilization {share:g} leaves too little for what {engine} keeps outside its share, such as"
@@ -120,9 +134,29 @@ def _gib(size: float) -> str:
     return f"{size / GIB:,.{2 if size < 10 * GIB else 1}f} GiB"
 
 
+def stage_weight_bytes(replica: Replica) -> float:
+    """Of the fullest stage of a pipeline, which has its share of the layers and the embedding or the LM head."""
+    model, stages = replica.model, replica.setup.parallel.pp
+    if stages == 1:
+        return replica.weight_bytes
+    table_bytes = model.vocab * model.hidden * replica.setup.size
+    return (replica.weight_bytes - model.outer_params * replica.setup.size) * _stage_share(replica) + table_bytes
+
+
+def stage_request(replica: Replica) -> RequestCache:
+    """What one request keeps in that stage."""
+    whole, share = replica.request, _stage_share(replica)
+    return RequestCache(tuple((window, size * share) for window, size in whole.token_bytes), whole.state_bytes * share)
+
+
+def _stage_share(replica: Replica) -> float:
+    return ceil(replica.model.depth / replica.setup.parallel.pp) / replica.model.depth
+
+
 def library_bytes(replica: Replica) -> float:
     """Libraries' workspaces and communication buffers, outside torch's allocator."""
-    if replica.setup.parallel.gpus == 1:
+    parallel = replica.setup.parallel
+    if parallel.gpus == parallel.pp:
         return _LIBRARY_BYTES
     return _LIBRARY_BYTES + (_PCIE_COMMUNICATION_BYTES if replica.device.link == "pcie" else _COMMUNICATION_BYTES)
 

@@ -1,52 +1,126 @@
 """What servers share: chunked prefill, then decode steps replayed from CUDA graphs, over a paged cache."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 from steptime.graph.batch import Batch
 from steptime.graph.engines.base import GenerateEngine, Remarks, Room
-from steptime.graph.engines.capacity import Capacity, start_verdict
-from steptime.graph.graph import Memory, Stage
+from steptime.graph.engines.capacity import Capacity, ServerOptions, start_verdict
+from steptime.graph.graph import KERNEL_KINDS, HostWork, Memory, Ratios, Stage
+from steptime.graph.launches import Launches
 from steptime.graph.replica import Replica
 from steptime.graph.setup import FUSED_DECODER, Kernels
 from steptime.graph.storage import Storage, requested_storage, server_products, weights_in
+from steptime.graph.verdict import Verdict
+from steptime.serving.policy import Policy
 from steptime.spec.architecture import Architecture
-from steptime.spec.blocks import Experts
-from steptime.spec.case import Generate
+from steptime.spec.blocks import Experts, LatentAttention
+from steptime.spec.case import Generate, Serve
 from steptime.spec.constant import Constant
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 from steptime.spec.errors import SteptimeError
+from steptime.spec.models.load import hub_id_of, load_architecture
 
 _FP8_BLOCK = 128
+# Requests favour the same experts, so n tokens touch as many as n to this power would if each chose at random.
+# Of the values tried against the public serving runs in docs/accuracy.md, 0.7 to 0.8 did best.
+_ROUTING_EXPONENT = 0.7
 
 
-def host_constants(engine: str) -> tuple[Constant, ...]:
+def server_constants(engine: str) -> tuple[Constant, ...]:
     """Today's servers schedule a step while the previous one runs, so little of their work makes the GPU wait."""
-    return (
-        Constant(f"{engine}_step_us", "us", 1200, 0.8, "host", "Scheduling a decode step, beside the GPU's work."),
-        Constant(f"{engine}_gap_us", "us", 120, 1.0, "host", "The GPU's wait between two decode steps."),
-        Constant(f"{engine}_broadcast_us", "us", 80, 1.2, "host", "The further wait to hand a step to several GPUs."),
-        Constant(f"{engine}_sequence_us", "us", 4, 1.2, "host", "The further wait for each running request."),
-        Constant(f"{engine}_context_us", "us", 0.5, 1.5, "host", "The further wait for each 1,000 tokens they hold."),
-        Constant(f"{engine}_layer_us", "us", 350, 0.5, "host", "Launching one layer of a prefill pass."),
-        Constant(f"{engine}_experts_us", "us", 600, 0.6, "host", "The further time to launch a layer of experts."),
-        Constant(f"{engine}_arrival_us", "us", 5000, 0.6, "host", "From a batch's arrival to its first pass."),
-        Constant(f"{engine}_request_us", "us", 300, 0.8, "host", "Admitting one request."),
+    own = (
+        Constant("step_us", "us", 1200, 0.8, "engine", "Scheduling a decode step, beside the GPU's work."),
+        Constant("gap_us", "us", 120, 1.0, "engine", "The GPU's wait between two steps."),
+        Constant("broadcast_us", "us", 80, 1.2, "engine", "The further wait to hand a step to several GPUs."),
+        Constant("sequence_us", "us", 4, 1.2, "engine", "The further wait for each running request."),
+        Constant("context_us", "us", 0.5, 1.5, "engine", "The further wait for each 1,000 tokens they hold."),
+        Constant("layer_us", "us", 350, 0.5, "engine", "Launching one layer of a prefill pass."),
+        Constant("experts_us", "us", 600, 0.6, "engine", "The further time to launch a layer of experts."),
+        Constant("arrival_us", "us", 5000, 0.8, "engine", "From a request's arrival to the scheduler, and back."),
+        Constant("request_us", "us", 300, 0.8, "engine", "Taking in one request, while the next waits."),
+        Constant("matmul_ratio", "ratio", 1, 0.08, "engine", "The time of its matmuls against a kernel benchmark's."),
+        Constant("experts_ratio", "ratio", 1, 0.12, "engine", "The same for its routed experts."),
+        Constant("attention_ratio", "ratio", 1, 0.12, "engine", "The same for its attention."),
+        Constant("stream_ratio", "ratio", 1, 0.2, "engine", "The same for its norms and activations."),
+        Constant("collective_ratio", "ratio", 1, 0.2, "engine", "The same for its transfers between GPUs."),
     )
+    return tuple(constant._replace(name=f"{engine}_{constant.name}") for constant in own) + _SHARED_CONSTANTS
+
+
+_SHARED_CONSTANTS = (
+    Constant("server_kernel_us", "us", 0.7, 0.7, "engine", "What a server's mix of kernels adds to each one's time."),
+    Constant("server_token_us", "us", 1, 0.7, "engine", "Tokenising one token of a prompt."),
+    Constant("server_piece_us", "us", 120, 0.5, "engine", "Launching a layer whose attention alone is not in a graph."),
+    Constant("server_serial_us", "us", 15, 0.7, "engine", "Scheduling one request, where steps are not overlapped."),
+    Constant("server_fp8_experts_ratio", "ratio", 1.1, 0.15, "engine", "What scales for each block cost fp8 experts."),
+    Constant("server_latent_ratio", "ratio", 1.1, 0.2, "engine", "What latent attention's kernels cost beyond others."),
+    Constant("kv_handoff_us", "us", 50_000, 0.8, "engine", "Passing a prefilled request to a replica that decodes."),
+)
+
+
+class StepWork(NamedTuple):
+    """What the host of one rank has to do for a step."""
+
+    decoding: int
+    #: That those requests hold.
+    held_tokens: float
+    prompt_tokens: int = 0
 
 
 class ServerEngine(GenerateEngine):
     loads_tower = honours_kv_format = True
+    #: Steps with prompts replay CUDA graphs between their attention kernels, up to this many tokens: a power of two.
+    piecewise_tokens = 0
 
     @abstractmethod
-    def capacity(self, replica: Replica, memory_utilization: float) -> Capacity:
-        """How it divides the GPU's memory as it starts."""
+    def size_cache(self, replica: Replica, options: ServerOptions) -> Capacity:
+        """How it divides the GPU's memory as it starts, with its defaults for the options that are not given."""
 
-    def start_warnings(self, case: Generate, replica: Replica, capacity: Capacity) -> Iterator[str]:
-        """Flags that it needs in order to start, although the case fits."""
+    @abstractmethod
+    def policy(self, options: ServerOptions) -> Policy:
+        """How it schedules. The caller fills in the limits."""
+
+    @abstractmethod
+    def launch_command(self, case: Serve) -> list[str]:
+        """The words of the command that starts one of the case's main replicas."""
+
+    def capacity(self, replica: Replica, options: ServerOptions) -> Capacity:
+        return _capacity(self, replica, options)
+
+    def logged_tokens(self, replica: Replica, capacity: Capacity, max_len: int) -> float:
+        """The size of the cache as its log gives it."""
+        return capacity.requests(max_len) * capacity.paged(max_len)
+
+    def start_warnings(self, replica: Replica, capacity: Capacity, max_len: int | None) -> Iterator[str]:
+        """Flags that it needs in order to start, although the case fits. `max_len` is the one that was given."""
         yield from ()
+
+    def verdict(
+        self, replica: Replica, capacity: Capacity, memory: Memory, longest: int, max_len: int | None
+    ) -> Verdict:
+        verdict = start_verdict(self.name, capacity, memory, longest, self.logged_tokens(replica, capacity, longest))
+        if not verdict.fits:
+            return verdict
+        return verdict._replace(warnings=(*self.start_warnings(replica, capacity, max_len), *verdict.warnings))
+
+    def checkpoint(self, case: Generate | Serve, quantizes: tuple[str, ...] = ()) -> str:
+        """The model as a command names it. `quantizes` has the formats that the engine can make as it loads."""
+        model = hub_id_of(case.model) or case.model
+        if case.quantization not in (None, "none", *quantizes, load_architecture(case.model).quantization):
+            return f"YOUR_{str(case.quantization).upper()}_CHECKPOINT"
+        if model.endswith(".json"):
+            return "YOUR_CHECKPOINT"
+        return f"./{model}" if model.startswith("-") else model
+
+    def defaults(self, case: Generate, replica: Replica) -> dict[str, object]:
+        if "memory_utilization" in case.model_fields_set:
+            return {}
+        return {"memory_utilization": self.capacity(replica, options_of(case)).share}
 
     def storage(self, architecture: Architecture, device: Device, quantization: str | None) -> Storage:
         return requested_storage(architecture, quantization)._replace(products=server_products(device))
@@ -55,7 +129,12 @@ class ServerEngine(GenerateEngine):
         if device.type != "gpu":
             raise SteptimeError(f"{self.name} is modelled on GPUs only; use engine transformers or native")
         return FUSED_DECODER._replace(
-            residual_in_norm=True, attention="serving", cache="paged", sampling=3, all_reduce="custom"
+            residual_in_norm=True,
+            attention="serving",
+            cache="paged",
+            sampling=3,
+            all_reduce="custom",
+            routing_exponent=_ROUTING_EXPONENT,
         )
 
     def padding_bytes(self, model: Architecture, storage: Storage) -> float:
@@ -70,39 +149,65 @@ class ServerEngine(GenerateEngine):
                 padding += count * block.count * weights_in(block.expert.linears) * growth
         return padding * DTYPE_BYTES["mxfp4"]
 
-    def prefill(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
-        name, model = self.name, replica.model
-        chunk = self.capacity(replica, case.memory_utilization).chunk
-        passes = ceil(batch.tokens / chunk)
-        expert_layers = sum(count for layer, count in model.layers if isinstance(layer.feed_forward, Experts))
-        queued = {f"{name}_layer_us": passes * model.depth, f"{name}_experts_us": passes * expert_layers}
-        blocking = {f"{name}_arrival_us": 1, f"{name}_request_us": batch.sequences}
-        return Stage("prefill", replica.forward.program.over(batch, chunk), 1, queued, blocking)
+    def ratios(self, replica: Replica) -> Ratios:
+        return _ratios(self.name, replica)
 
-    def decode(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
-        name, launches = self.name, replica.forward.program.over(batch)
-        held_tokens = sum(group.size * (group.cached_tokens + (group.steps + 1) / 2) for group in batch.groups)
-        blocking = {
-            "graph_kernel_us": launches.calls,
+    def intake(self, requests: int, prompt: float) -> HostWork:
+        name = self.name
+        return {f"{name}_arrival_us": 1, f"{name}_request_us": requests, "server_token_us": requests * prompt}
+
+    def kernel_work(self, calls: float, held_tokens: float) -> dict[str, float]:
+        """The waits that grow with a step's kernels and with the cache that they read."""
+        return {"server_kernel_us": calls, f"{self.name}_context_us": held_tokens / 1000}
+
+    def step(self, replica: Replica, options: ServerOptions, launches: Launches, work: StepWork) -> Stage:
+        name = self.name
+        blocking = self.kernel_work(launches.calls, work.held_tokens) | {
             f"{name}_gap_us": 1,
             f"{name}_broadcast_us": 1 if replica.setup.parallel.gpus > 1 else 0,
-            f"{name}_sequence_us": batch.sequences,
-            f"{name}_context_us": held_tokens / 1000,
+            f"{name}_sequence_us": work.decoding,
         }
-        return Stage("decode", launches, 1, {f"{name}_step_us": 1}, blocking)
+        queued = self._launching(replica, work.decoding + work.prompt_tokens) if work.prompt_tokens else {}
+        if self.policy(options).overlaps:
+            queued[f"{name}_step_us"] = 1
+        else:
+            blocking |= {f"{name}_step_us": 1, "server_serial_us": work.decoding}
+        return Stage(
+            "prefill" if work.prompt_tokens else "decode", launches, 1, queued, blocking, ratios=self.ratios(replica)
+        )
+
+    def _launching(self, replica: Replica, tokens: int, passes: int = 1) -> dict[str, float]:
+        """Passes that hold prompts are launched from Python, a layer at a time."""
+        model = replica.model
+        if tokens <= self.piecewise_tokens:
+            return {"server_piece_us": passes * model.depth}
+        expert_layers = sum(count for layer, count in model.layers if isinstance(layer.feed_forward, Experts))
+        return {f"{self.name}_layer_us": passes * model.depth, f"{self.name}_experts_us": passes * expert_layers}
+
+    def prefill(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
+        chunk = self.capacity(replica, options_of(case)).chunk
+        launches = replica.forward.program.over(batch, chunk)
+        queued = self._launching(replica, batch.tokens, passes=ceil(batch.tokens / chunk))
+        # A fixed batch comes as token ids.
+        blocking = {**self.intake(batch.sequences, 0), "server_kernel_us": launches.calls}
+        return Stage("prefill", launches, 1, queued, blocking, ratios=self.ratios(replica))
+
+    def decode(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
+        held_tokens = sum(group.size * (group.cached_tokens + (group.steps + 1) / 2) for group in batch.groups)
+        work = StepWork(batch.sequences, held_tokens)
+        return self.step(replica, options_of(case), replica.forward.program.over(batch), work)
 
     def room(self, case: Generate, replica: Replica) -> Room:
-        capacity = self.capacity(replica, case.memory_utilization)
+        capacity = self.capacity(replica, options_of(case))
         memory, running = _memory(case, capacity), case.batch
         # With no room for a cache at all, times are those of the whole batch.
         if capacity.pool_bytes > 0:
             running = max(1, min(case.batch, int(capacity.concurrency(case.prompt + case.new_tokens))))
-        verdict = start_verdict(self.name, capacity, memory, case.longest_request)
+        verdict = self.verdict(replica, capacity, memory, case.longest_request, case.max_len)
         if verdict.fits:
-            warnings = (*_wave_warning(case, running), *self.start_warnings(case, replica, capacity))
-            verdict = verdict._replace(warnings=warnings + verdict.warnings)
+            verdict = verdict._replace(warnings=(*_wave_warning(case, running), *verdict.warnings))
         assumptions = (
-            f"Prompts are prefilled {capacity.chunk:,} tokens at a time, and share no prefix.",
+            f"Prompts are prefilled {capacity.chunk:,} tokens at a time, and share no part of the cache.",
             f"The server holds requests of up to {case.longest_request:,} tokens (max_len).",
         )
         return Room(memory, running, Remarks(assumptions, tuple(self.support_warnings(replica))), verdict)
@@ -123,6 +228,35 @@ class ServerEngine(GenerateEngine):
                     f"{setup.parallel.tp} GPUs leave each an MLP width of {ragged[0]}. If the checkpoint is scaled in"
                     f" blocks of {_FP8_BLOCK}, as most fp8 ones are, {self.name} refuses that; use fewer GPUs."
                 )
+
+
+def options_of(case: Generate) -> ServerOptions:
+    given = "memory_utilization" in case.model_fields_set
+    return ServerOptions(case.engine_version, case.memory_utilization if given else None)
+
+
+def command_words(flags: Mapping[str, object]) -> list[str]:
+    """Flags that are None or False are left out, and those that are True take no value."""
+    words = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words
+
+
+@lru_cache(maxsize=1024)
+def _capacity(engine: ServerEngine, replica: Replica, options: ServerOptions) -> Capacity:
+    return engine.size_cache(replica, options)._replace(options=options)
+
+
+@lru_cache(maxsize=1024)
+def _ratios(engine: str, replica: Replica) -> Ratios:
+    ratios = [(kind, f"{engine}_{kind}_ratio") for kind in KERNEL_KINDS]
+    if replica.setup.storage.format_of("experts") == "fp8":
+        ratios.append(("experts", "server_fp8_experts_ratio"))
+    if any(isinstance(layer.mixer, LatentAttention) for layer, _ in replica.model.layers):
+        ratios.append(("attention", "server_latent_ratio"))
+    return tuple(ratios)
 
 
 def _memory(case: Generate, capacity: Capacity) -> Memory:

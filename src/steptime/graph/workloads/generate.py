@@ -103,15 +103,22 @@ def _formats_in_words(replica: Replica) -> str:
 
 
 def _wave(engine: GenerateEngine, case: Generate, replica: Replica, requests: int) -> list[Stage]:
-    stages = [engine.prefill(case, replica, Batch.of(requests, case.prompt))]
+    cached = _cached_tokens(case)
+    stages = [engine.prefill(case, replica, Batch.of(requests, case.prompt - cached, cached))]
     if steps := case.new_tokens - 1:
         average_step = Batch(Sequences(requests, 1, case.prompt, steps))
         stages.append(engine.decode(case, replica, average_step)._replace(repeats=steps))
     return stages
 
 
+def _cached_tokens(case: Generate) -> int:
+    """The last token of a prompt is always computed, since its logits are wanted."""
+    return min(case.prefix_tokens, case.prompt - 1)
+
+
 def _request_flops(case: Generate, architecture: Architecture) -> float:
     """The last new token is never fed back, and only a prompt's last position gets logits."""
-    fed, head = case.prompt + case.new_tokens - 1, architecture.vocab * architecture.hidden
+    length = case.prompt + case.new_tokens - 1
+    fed, head = length - _cached_tokens(case), architecture.vocab * architecture.hidden
     matmuls = fed * (matmul_params(architecture) - head) + case.new_tokens * head
-    return 2 * matmuls + mixing_flops(architecture, fed, fed)
+    return 2 * matmuls + mixing_flops(architecture, fed, length)

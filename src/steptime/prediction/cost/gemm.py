@@ -34,6 +34,7 @@ _READS = (
     # Uneven loads leave tiles part full, and the kernel gathers its own rows. The prior is from NVIDIA's aiconfigurator
     # measurements of fused layers of experts on A100 and H100.
     Constant("grouped_rows_ratio", "ratio", 1.6, 0.15, "device", "Rows of even matmuls as slow as routed experts."),
+    Constant("experts_unpack_rate", "speedup", 20, 0.4, "engine", "Experts' weights that an SM widens in 1 ns."),
     Constant("gemm_cold_us", "us", 4, 0.5, "device", "Extra time for a kernel that starts on flushed caches."),
 )
 
@@ -50,6 +51,8 @@ _PARTIAL_SUMS, _FILL = _AREA * _IS_SPLIT, np.sqrt(_AREA) / 64
 # Operands fetched for each product, beyond what the largest tile fetches.
 _EXTRA_OPERANDS = 1 / _TILE_M + 1 / _TILE_N - (1 / 256 + 1 / 128)
 _K_STEP = 64
+# The most rows in a tile of Marlin, the usual kernel for weights that stay packed.
+_WIDENING_ROWS = 64
 # An SM's loads keep pace with its tensor cores, but are no slower on cards whose tensor cores are held back.
 _LEAST_SM_FLOPS_PER_US = 2e6
 # A benchmark cycles through copies of its inputs and reuses its output buffer.
@@ -89,6 +92,9 @@ class _Tiled:
         # fp4 is taken to reach the same share of its peak as fp8 does.
         self.fp32, self.fp8 = gemms.multiplies_in("fp32"), gemms.multiplies_in("fp8") | gemms.multiplies_in("fp4")
         self.packed, self.one_row = weight_size < size, m == 1
+        # An SM widens each packed weight again for every tile of rows. Fast memory leaves that as the limit.
+        is_widened = self.packed & (size > 1) & (gemms.uneven > 0)
+        self.widened_per_sm = np.where(is_widened, batch * n * k * np.ceil(m / _WIDENING_ROWS) / device.sms, 0)
         self.fp32_lanes = _SHARED_LANES.get(device.generation, 1.0)
         output_size = np.maximum(size, 2)
         self.weight_bytes, self.input_bytes = batch * k * n * weight_size, batch * m * k * size
@@ -113,6 +119,8 @@ class _Tiled:
     def cost(self, c: Constants) -> Cost:
         unpack = np.where(self.packed, c["gemm_unpack_ratio"], 1)
         compute = self._compute_us(c, unpack)
+        if self.widened_per_sm.any():
+            compute = smooth_max(compute, self.widened_per_sm / (1e3 * c["experts_unpack_rate"]), 3)
         weights = self.weight_bytes * unpack
         moved = weights + self.activation_bytes
         floor = c["gemm_floor_us"]
