@@ -82,6 +82,23 @@ def test_between_nodes_the_network_sets_the_pace():
     assert two_nodes > 3 * one_node
 
 
+def test_an_all_to_all_shares_no_adapter():
+    gather, exchange = times_us(*(Collective(op, 2**32, 16, 2) for op in ("all_gather", "all_to_all")))
+    # A node's eight adapters share an all-gather's 15/16 of the buffer. Each sends half of its own GPU's all-to-all.
+    assert exchange / gather > 0.9 * (1 / 2) / (15 / 16 / 8)
+
+
+def test_a_token_for_several_experts_of_one_node_crosses_the_network_once():
+    each_row, each_token = times_us(*(Collective("all_to_all", 2**32, 16, 2, fanout=rows) for rows in (1, 8)))
+    # Half of a token's eight rows are for the other node, which all but 1 token in 256 reaches.
+    assert each_row / each_token == pytest.approx(4 / (255 / 256), rel=0.01)
+
+
+def test_a_send_moves_its_whole_message():
+    # One 200 Gbit/s adapter.
+    assert 0.7 < 2**30 / 25e3 / times_us(Collective("send", 2**30, 2, 2))[0] < 1
+
+
 def test_a_copy_to_the_host_runs_near_the_pcie_rate():
     assert 0.5 < 1e9 / PCIE_BYTES_PER_US / times_us(HostCopy(1e9))[0] < 1
 

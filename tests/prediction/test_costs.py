@@ -36,8 +36,9 @@ attentions = st.builds(
 sizes = st.integers(1, 10**10)
 streams = st.builds(Stream, sizes, st.sampled_from(["contiguous", "strided", "reduction"]), st.just(0.0))
 collectives = st.builds(
-    Collective, st.sampled_from(["all_reduce", "all_gather"]), sizes, st.sampled_from([2, 4, 8]),
-    st.sampled_from([1, 2]), st.sampled_from(["nccl", "custom"]),
+    Collective, st.sampled_from(["all_reduce", "all_gather", "all_to_all", "send"]), sizes, st.sampled_from([2, 4, 8]),
+    st.sampled_from([1, 2]), st.sampled_from(["nccl", "custom"]), fanout=st.sampled_from([1, 8]),
+    exposed_by=st.sampled_from([None, "tp_exposed_share"]),
 )  # fmt: skip
 SIZES = {Gemm: ["m", "n", "k", "batch"], FusedAttention: ["batch", "heads", "head_dim", "q_len", "kv_len"]}
 
@@ -83,7 +84,7 @@ REDUCE = Collective("all_reduce", 2**16, 8)
         (PREFILL._replace(window=256), PREFILL, 3),
         (PREFILL._replace(q_len=1), PREFILL._replace(q_len=1, kv_heads=32), 2),
         (REDUCE._replace(library="custom"), REDUCE, 2),
-        (REDUCE._replace(bytes=2**30), REDUCE._replace(bytes=2**30, gpus=16, nodes=2), 1.2),
+        (REDUCE._replace(bytes=2**30), REDUCE._replace(bytes=2**30, nodes=2), 1.2),
     ],
 )
 def test_each_field_counts(fast, slow, least_ratio):

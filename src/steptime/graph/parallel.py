@@ -5,8 +5,26 @@ from typing import Literal, NamedTuple
 
 from steptime.ops.collective import Collective
 
-#: Data, tensor, pipeline, context and expert parallelism; etp splits one expert as tp splits an MLP.
-Axis = Literal["dp", "tp", "pp", "cp", "ep", "etp"]
+#: Data, tensor, pipeline, context and expert parallelism; etp and edp are to experts what tp and dp are to the rest.
+Axis = Literal["dp", "tp", "pp", "cp", "ep", "etp", "edp"]
+
+
+class RankGroup(NamedTuple):
+    """`ranks` GPUs, each `stride` after the one before."""
+
+    ranks: int
+    stride: int
+    gpus_per_node: float
+
+    @property
+    def nodes(self) -> int:
+        return min(self.ranks, ceil(self.ranks * self.stride / self.gpus_per_node - 1e-9))
+
+    def collective(self, op: str, size_bytes: float, library: str = "nccl") -> Collective:
+        if op == "send":
+            # Only neighbours talk, and the slowest pair sets the pace.
+            return Collective(op, size_bytes, 2, min(self.nodes, 2), library)
+        return Collective(op, size_bytes, self.ranks, self.nodes, library)
 
 
 class Parallelism(NamedTuple):
@@ -23,6 +41,8 @@ class Parallelism(NamedTuple):
     #: By default experts are split like any MLP, and under expert parallelism they are whole.
     expert_tp: int | None = None
     gpus_per_node: float = 8
+    #: Between blocks, each tensor-parallel rank holds only its share of the tokens (Korthikanti et al. 2022).
+    sequence_parallel: bool = False
 
     @property
     def gpus(self) -> int:
@@ -37,27 +57,27 @@ class Parallelism(NamedTuple):
         """One set of experts serves the tokens of several replicas, so tokens must travel to them."""
         return self.ep * self.etp > self.tp
 
-    def collective(self, axis: Axis, op: str, size_bytes: float, library: str = "nccl") -> Collective:
-        """Among the ranks that differ only along `axis`."""
-        ranks: int = getattr(self, axis)
-        return Collective(op, size_bytes, ranks, self.nodes_spanned(ranks, self._stride(axis)), library)
-
-    def nodes_spanned(self, ranks: int, stride: int) -> int:
-        return min(ranks, ceil(ranks * stride / self.gpus_per_node - 1e-9))
-
-    def _stride(self, axis: Axis) -> int:
-        """The distance between neighbours along `axis`."""
+    def group(self, axis: Axis) -> RankGroup:
+        """The ranks that differ only along `axis`. Context-parallel ranks hold the same weights, so dp has them too."""
         match axis:
-            case "tp" | "etp":
-                return 1
-            case "ep":
-                return self.etp
+            case "tp":
+                ranks, stride = self.tp, 1
             case "cp":
-                return self.tp
+                ranks, stride = self.cp, self.tp
             case "dp":
-                return self.tp * self.cp
+                ranks, stride = self.cp * self.dp, self.tp
             case "pp":
-                return self.tp * self.cp * self.dp
+                ranks, stride = self.pp, self.tp * self.cp * self.dp
+            case "etp":
+                ranks, stride = self.etp, 1
+            case "ep":
+                ranks, stride = self.ep, self.etp
+            case "edp":
+                ranks, stride = self.gpus // (self.pp * self.ep * self.etp), self.etp * self.ep
+        return RankGroup(ranks, stride, self.gpus_per_node)
+
+    def collective(self, axis: Axis, op: str, size_bytes: float, library: str = "nccl") -> Collective:
+        return self.group(axis).collective(op, size_bytes, library)
 
 
 ONE_GPU = Parallelism()

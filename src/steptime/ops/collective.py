@@ -6,13 +6,18 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 
 
 class Collective(NamedTuple):
+    #: One of `COLLECTIVES`; all_to_all; or send, a message from each of two GPUs to the other.
     op: str
-    #: The whole buffer, as nccl-tests counts it.
+    #: The whole buffer, as nccl-tests counts it: for all_to_all and send, what one GPU starts with.
     bytes: float
     gpus: int
     nodes: int = 1
     #: nccl, or custom for the one- and two-shot all-reduce that vLLM and SGLang use inside a node.
     library: str = "nccl"
+    #: For all_to_all: the rows that are copies of one token, where the library sends it once to each place (DeepEP).
+    fanout: int = 1
+    #: Where compute runs beside it, the constant that gives the share of its time that is still exposed.
+    exposed_by: str | None = None
 
     @property
     def flops(self) -> float:
@@ -21,6 +26,8 @@ class Collective(NamedTuple):
     @property
     def bus_bytes(self) -> float:
         """What each GPU sends in a ring (nccl-tests, doc/PERFORMANCE.md)."""
+        if self.op == "send":
+            return self.bytes
         return self.bytes * (self.gpus - 1) / self.gpus * (2 if self.op == "all_reduce" else 1)
 
 

@@ -11,6 +11,7 @@ from steptime.prediction.fit_record import DeviceFit, Fit, Values
 from steptime.prediction.layers import Layers, read_host, read_part, shipped_layers
 from steptime.prediction.profile_file import read_fit, write_fit
 from steptime.spec.device import Device
+from steptime.spec.network import line_gbit, reached_gbps
 from steptime.spec.paths import PathLike, home, user_path
 
 
@@ -20,7 +21,7 @@ class Profile:
     def __init__(self, own: Fit | None = None, layers: Layers | None = None) -> None:
         self.own = own or Fit()
         self.layers = () if self.own.fresh else shipped_layers() if layers is None else layers
-        self._constants: dict[tuple[str, str, str, str | None], Constants] = {}
+        self._constants: dict[tuple[str, str, str, float, str | None], Constants] = {}
 
     def save(self, path: PathLike) -> None:
         """Write the user's own part, for `--profile`."""
@@ -51,9 +52,10 @@ class Profile:
 
     def constants(self, device: Device, host: str | None) -> Constants:
         """A value for every constant: fitted here, else borrowed, else the prior."""
-        key = (device.name, device.generation, device.type, host)
+        key = (device.name, device.generation, device.type, line_gbit(device), host)
         if key not in self._constants:
             defaults = {name: constant.default for name, constant in DECLARED.items()}
+            defaults["network_gbps"] = reached_gbps(device)
             fitted = self._device_values(device) | self.engine_values | self.host_values(device, host)
             self._constants[key] = defaults | fitted
         return self._constants[key]

@@ -78,6 +78,9 @@ class Device(BaseModel):
         default=None, ge=1, le=10**6, strict=True, description="GPUs joined by NVLink, where that spans nodes."
     )
     data_centre: bool = Field(default=True, description="Its nodes normally have InfiniBand or RoCE between them.")
+    network_gbit: Figure | None = Field(
+        default=None, description="Between nodes, in Gbit/s for each GPU; by default as such nodes are usually built."
+    )
     estimated: tuple[str, ...] = Field(default=(), description="The keys whose figures have no source.")
     caveat: str | None = Field(default=None, description="Said with every answer.")
 

@@ -9,7 +9,14 @@ from steptime.ops.collective import Collective
 from steptime.prediction.cost.common import Array, Cost, Timer
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
+from steptime.spec.network import reached_gbps
 
+_EXPOSED = (
+    Constant("tp_exposed_share", "share", 0.5, 0.4, "engine", "Of tensor parallelism's overlapped transfers.", 1),
+    Constant("cp_exposed_share", "share", 0.5, 0.5, "engine", "Of the keys' ring under context parallelism.", 1),
+    Constant("pp_exposed_share", "share", 0.3, 0.6, "engine", "Of an interleaved pipeline's sends.", 1),
+)
+_EXPOSED_PLACES = {None: 0} | {constant.name: place for place, constant in enumerate(_EXPOSED, start=1)}
 _READS = (
     Constant("collective_floor_us", "us", 5.5, 0.3, "device", "The shortest NCCL kernel."),
     Constant("collective_hop_us", "us", 1.0, 0.4, "device", "One step of a ring, for small messages."),
@@ -30,8 +37,12 @@ _READS = (
     Constant("pcie_quad_speed", "speedup", 0.65, 0.5, "host", "PCIe bandwidth among four GPUs against two.", 1.5),
     Constant("pcie_octet_speed", "speedup", 0.7, 0.5, "host", "PCIe bandwidth among eight GPUs against four.", 1),
     Constant("pcie_hop_us", "us", 3, 0.9, "host", "What each step over PCIe adds to the large-message protocol."),
+    # Its prior follows the device: see `spec/network.py`.
     Constant("network_gbps", "GB/s", 20, 0.7, "host", "Between nodes, for each GPU, in one direction."),
     Constant("network_hop_us", "us", 10, 0.6, "host", "One step of a tree across nodes."),
+    Constant("network_scale_loss", "share", 0.04, 0.8, "engine", "Of that rate, lost at each doubling of nodes.", 0.5),
+    Constant("all_to_all_efficiency", "speedup", 0.7, 0.3, "engine", "All-to-all's rate against all-gather's.", 1.2),
+    *_EXPOSED,
 )
 # vLLM's custom all-reduce leaves larger buffers to NCCL, and so it does more than two GPUs on PCIe.
 _CUSTOM_LIMIT_BYTES = 8 * 2**20
@@ -46,32 +57,39 @@ class CollectiveCost:
 
     def __init__(self, operators: Sequence[Collective], device: Device, timer: Timer) -> None:
         self.device = device
-        columns = [(op.bytes, op.gpus, op.nodes, op.op == "all_reduce", op.library == "custom") for op in operators]
-        size, gpus, nodes, self.reduces, custom = np.array(columns, dtype=float).T.copy()
+        columns = [(op.bytes, op.gpus, op.nodes, op.fanout) for op in operators]
+        size, gpus, nodes, fanout = np.array(columns, dtype=float).T.copy()
+        kinds = np.array([op.op for op in operators])
+        self.reduces, self.exchanges, sends = kinds == "all_reduce", kinds == "all_to_all", kinds == "send"
+        self.exposure = np.array([_EXPOSED_PLACES[op.exposed_by] for op in operators])
+        custom = np.array([op.library == "custom" for op in operators])
         one_node = nodes == 1
         # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
         nodes = np.ceil(nodes / max((device.nvlink_domain or 0) // device.gpus_per_node, 1))
         self.local = np.maximum(gpus / nodes, 1)
         passes = 1 + self.reduces
         self.active = gpus > 1
-        self.bus_bytes = size * passes * (1 - 1 / gpus)
+        bus_bytes = np.where(sends, size, size * passes * _share_sent(gpus, fanout))
         # Past a ring of eight, NCCL joins rings by a tree, whose depth grows with each doubling.
         ring = np.minimum(self.local, _LONGEST_RING) if device.nvlink_domain else self.local
-        self.hops = passes * (ring - 1 + np.log2(self.local / ring))
+        self.hops = np.where(self.exchanges, 1, passes * (ring - 1 + np.log2(self.local / ring)))
         self.channels = np.minimum(size / _ALL_CHANNELS_BYTES, 1)
         self.network_hops = passes * np.log2(nodes)
         # Each GPU of a node sends its own share through its own adapter.
         self.network_bytes = size * passes * np.where(self.reduces, 1 - 1 / nodes, 1 - 1 / gpus) / self.local
-        self.network_bytes *= nodes > 1
-        self.link_bytes = self.bus_bytes * (self.local > 1)
+        # Nothing is shared when each GPU has bytes of its own for the others.
+        self.network_bytes = np.where(self.exchanges, size * _share_sent(nodes, fanout), self.network_bytes)
+        self.network_bytes = np.where(sends, size, self.network_bytes) * (nodes > 1)
+        self.node_doublings = np.maximum(np.log2(nodes) - 1, 0)
+        self.link_bytes = bus_bytes * (self.local > 1)
         self.on_pcie = (self.local > 2) if device.link == "bridge" else np.full(len(size), device.link == "pcie")
         self.pcie_gbps = device.host_link_gbps if device.link == "bridge" else device.link_gbps
         # How far the group has grown from two GPUs to four, and from four to eight.
         self.quad, self.octet = (np.clip(np.log2(self.local) - step, 0, 1) for step in (1, 2))
-        self.custom = (custom * self.reduces > 0) & one_node & ~(self.on_pcie & (gpus > 2))
+        self.custom = custom & self.reduces & one_node & ~(self.on_pcie & (gpus > 2))
         self.custom &= size < _CUSTOM_LIMIT_BYTES
         # A switch that sums halves an all-reduce's traffic, so only one pass is certain to cross the link.
-        self.least_us = self.link_bytes / passes / (device.link_gbps * 1e3)
+        self.least_us = np.where(self.exposure, 0, self.link_bytes / passes / (device.link_gbps * 1e3))
 
     def cost(self, c: Constants) -> Cost:
         rate = self._bytes_per_us(c)
@@ -80,7 +98,7 @@ class CollectiveCost:
         small_share = np.where(self.on_pcie, _PCIE_SMALL_SHARE, c["collective_small_share"])
         small = wire / np.minimum(small_share * c["collective_ring_gain"] ** (self.quad + self.octet), 0.8)
         link = np.minimum(small, c["collective_bulk_us"] + wire + ramp)
-        link = np.maximum(link, self.network_bytes / (c["network_gbps"] * 1e3))
+        link = np.maximum(link, self._network_us(c)) / np.where(self.exchanges, c["all_to_all_efficiency"], 1)
         latency = c["collective_floor_us"] + self.hops * c["collective_hop_us"]
         latency += self.network_hops * c["network_hop_us"] + self.channels * c["collective_channels_us"]
         time = latency + link
@@ -88,7 +106,14 @@ class CollectiveCost:
             custom_rate = np.where(self.on_pcie, rate, self.device.link_gbps * 1e3 * c["custom_efficiency"])
             custom = c["custom_floor_us"] + self.link_bytes / custom_rate
             time = np.where(self.custom, np.minimum(time, custom), time)
-        return Cost(time * self.active, {"latency": latency, "link": link})
+        exposed = np.array([1, *(c[constant.name] for constant in _EXPOSED)])[self.exposure]
+        return Cost(time * self.active * exposed, {"latency": latency, "link": link})
+
+    def _network_us(self, c: Constants) -> Array:
+        """More nodes cross more switches, where flows collide, and all wait for the slowest."""
+        gbps = reached_gbps(self.device) if self.device.network_gbit else c["network_gbps"]
+        time: Array = self.network_bytes / (gbps * 1e3 * (1 - c["network_scale_loss"]) ** self.node_doublings)
+        return time
 
     def _ramp_us(self, c: Constants, bytes_per_us: Array) -> Array:
         """The time that the large-message protocol takes to fill its pipeline.
@@ -112,3 +137,12 @@ class CollectiveCost:
         nvlink *= (c["all_reduce_gain"] * c["switch_gain"] ** octet) ** self.reduces
         gbps: Array = np.where(self.on_pcie, pcie * self.pcie_gbps, nvlink * self.device.link_gbps)
         return 1e3 * gbps
+
+
+def _share_sent(places: Array, fanout: Array) -> Array:
+    """Of a buffer that is spread evenly over `places`, the share that leaves this one.
+
+    A token's `fanout` rows reach each other place with chance 1 - (1 - 1 / places) ** fanout, and travel there as one.
+    """
+    share: Array = (places - 1) * (1 - (1 - 1 / places) ** fanout) / fanout
+    return share
