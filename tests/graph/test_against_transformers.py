@@ -68,6 +68,21 @@ def test_saved_bytes_and_trainable_parameters(oracle, config_file, family, varia
         assert linear_gemms(job) == real.gemms
 
 
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        *((family, "full") for family in ("starcoder2", "gemma", "smollm3", "exaone4", "olmo3", "glm4", "lfm2")),
+        *((family, "lora") for family in ("qwen2_moe", "glm4_moe", "olmoe", "ernie4_5_moe", "granitemoe", "cohere2")),
+        ("mimo_v2_flash", "eager"),
+    ],
+)
+def test_relatives_of_those_families(oracle, config_file, family, variant):
+    job = prepare(small_case(config_file, family, **VARIANTS[variant]))
+    real = oracle.one_pass(job.case)
+    assert saved_bytes(job) == pytest.approx(real.saved_bytes, rel=0.05)
+    assert run_of(job).weights.trainable_params == real.trainable
+
+
 @pytest.mark.parametrize("family", RECURRENT)
 def test_projections_of_recurrent_models(oracle, config_file, family):
     job = prepare(small_case(config_file, family))

@@ -102,7 +102,7 @@ def test_deepseek_v4_caches_a_window_and_pooled_keys():
 @pytest.mark.parametrize("kind", [Generate, steptime.Train])
 def test_what_a_family_approximates_is_a_warning(config_file, kind):
     job = prepare(kind(model=config_file("deepseek_v4"), device="h100-sxm"))
-    assert any("residual streams" in warning for warning in job.graph.warnings)
+    assert any("pooling of its keys" in warning for warning in job.graph.warnings)
 
 
 @settings(max_examples=120, deadline=None)

@@ -226,3 +226,12 @@ def test_a_decoder_that_is_not_modelled_comes_back_with_its_config(tmp_path, cha
     with pytest.raises(NotModelledError, match=re.escape(str(tmp_path))) as caught:
         load_architecture(str(tmp_path))
     assert caught.value.config == tiny(**changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "file_bytes"),
+    [("gemma-4-e2b", 10_246_357_958), ("gemma-4-12b", 23_919_460_448), ("lfm2-350m", 708_967_936)],
+)
+def test_weights_and_towers_add_up_to_the_published_files(name, file_bytes):
+    (model,) = steptime.models(name)
+    assert model.weight_bytes + 2 * model.vision_params == pytest.approx(file_bytes, rel=0.005)

@@ -35,6 +35,8 @@ _QUIRKS = {
     "glm4_moe_lite": _DEEPSEEK,
     "ernie4_5_moe": Quirks(expert_targets=_QWEN, fp32_router=True),
     "hunyuan_v1_moe": Quirks(expert_targets=_QWEN),
+    "mimo_v2_flash": Quirks(fp32_router=True, narrow_softmax=True),
+    "qwen2_moe": Quirks(expert_targets=_QWEN),
     "olmoe": Quirks(expert_targets=_QWEN),
     "gpt2": Quirks(narrow_softmax=True),
     "gpt_oss": Quirks(expert_activation="clamped_silu", narrow_softmax=True),

@@ -95,6 +95,8 @@ class Architecture:
     order: tuple[int, ...] = ()
     #: Outside the layers, beyond embeddings, the final norm and the LM head: Gemma 4 E2B's embedding for each layer.
     other_params: int = 0
+    #: Copies of the model's width that pass from layer to layer, and that each block mixes (DeepSeek-V4).
+    residual_streams: int = 1
     #: Not counted in `params`.
     vision: VisionTower | None = None
     #: Sentences that every prediction repeats as warnings.

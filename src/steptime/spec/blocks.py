@@ -127,7 +127,7 @@ class Recurrent:
 class Mlp:
     width: int
     gated: bool
-    #: As in transformers: silu, gelu, gelu_new, gelu_pytorch_tanh, relu, relu2.
+    #: As in transformers: silu, gelu, gelu_new, gelu_pytorch_tanh, relu, relu2; or clamped_silu, as in gpt-oss.
     activation: str
     #: Input projections, whether apart (gate_proj, up_proj) or fused (gate_up_proj), then the output's.
     linears: tuple[Linear, ...]

@@ -3,6 +3,7 @@
 from steptime.graph.blocks.attention import trace_attention
 from steptime.graph.blocks.collectives import trace_sum
 from steptime.graph.blocks.experts import trace_experts
+from steptime.graph.blocks.hyper_connection import trace_hyper_connection
 from steptime.graph.blocks.latent_attention import trace_latent_attention
 from steptime.graph.blocks.linear import trace_linears
 from steptime.graph.blocks.mlp import trace_mlp
@@ -34,7 +35,9 @@ def trace_layer(model: Architecture, layer: Layer, count: int, setup: PassSetup)
             later_norms -= 1
         if model.residual_dropout:
             trace_dropout(tape, hidden, tape.size)
-        if not residual_in_norm:
+        if model.residual_streams > 1:
+            trace_hyper_connection(tape, model.residual_streams, hidden)
+        elif not residual_in_norm:
             trace_residual(tape, hidden)
     return tape
 

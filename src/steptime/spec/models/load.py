@@ -131,6 +131,8 @@ def _read_json(path: Path) -> Any:
         return json.loads(data)
     except json.JSONDecodeError as error:
         raise SteptimeError(f"not valid JSON at line {error.lineno} ({error.msg}); give a whole config.json") from None
+    except UnicodeError:
+        raise SteptimeError("not JSON text in UTF-8; give the model's config.json, in that encoding") from None
     except (ValueError, RecursionError):
         raise SteptimeError("not JSON text; give the model's config.json") from None
 

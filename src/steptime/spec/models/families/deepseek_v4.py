@@ -13,8 +13,8 @@ from steptime.spec.models.families.parts import SLIDING, decoder
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _RATES = {_SPARSE: 4, _HEAVY: 128}
 _APPROXIMATION = (
-    "DeepSeek-V4's several residual streams are costed as one, and the pooling of its keys as its projections alone;"
-    " no measurement has checked this family."
+    "No measurement has checked DeepSeek-V4. The pooling of its keys is costed as its projections alone, and training"
+    " it with transformers keeps more activations than are counted here."
 )
 
 
@@ -26,6 +26,7 @@ def deepseek_v4(config: ModelConfig) -> Architecture:
     return replace(
         decoder(config, (layers[kind] for kind in _layer_types(config))),
         other_params=streams * (streams * config.hidden + 1) + 1,
+        residual_streams=streams,
         approximations=(_APPROXIMATION,),
     )
 

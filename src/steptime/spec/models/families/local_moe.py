@@ -18,6 +18,10 @@ from steptime.spec.models.families.family import (
 from steptime.spec.models.families.parts import FULL, SLIDING, decoder
 
 _INDEXED = "indexed_attention"
+_M3_APPROXIMATION = (
+    "No measurement has checked MiniMax-M3, and training it with transformers keeps somewhat more activations than are"
+    " counted here."
+)
 
 
 def mimo_v2_flash(config: ModelConfig) -> Architecture:
@@ -69,19 +73,19 @@ def _step_layer(config: ModelConfig, heads: int, window: int | None) -> Layer:
 
 
 def minimax_m3(config: ModelConfig) -> Architecture:
-    """An indexer picks the blocks of keys that a query reads. The MLPs' clamped SwiGLU is costed as SiLU is."""
+    """An indexer picks the blocks of keys that a query reads."""
     hidden, sparse = config.hidden, config.section("sparse_attention_config")
     full = replace(parts.with_qk_norm(parts.attention(config)), rotary_dim=config.size("rotary_dim"))
     mixers = {FULL: full, _INDEXED: replace(full, indexer=_block_indexer(config, sparse))}
     indexed = sparse.per_layer("sparse_attention_freq", (0, 1), [0] * config.depth)
     types = config.per_layer("layer_types", mixers, [_INDEXED if flag else FULL for flag in indexed])
     dense, expert, shared = (
-        parts.gated_mlp(hidden, config.size(key), "silu", fused=True)
+        parts.gated_mlp(hidden, config.size(key), "clamped_silu", fused=True)
         for key in ("dense_intermediate_size", "intermediate_size", "shared_intermediate_size")
     )
     experts = replace(parts.experts(config, "num_local_experts", expert), shared=shared)
     layers = map(Layer, (mixers[kind] for kind in types), _feed_forwards(config, dense, experts, range(config.depth)))
-    return replace(decoder(config, layers), norm="rms_fp32")
+    return replace(decoder(config, layers), norm="rms_fp32", approximations=(_M3_APPROXIMATION,))
 
 
 def _block_indexer(config: ModelConfig, published: ModelConfig) -> Indexer:
