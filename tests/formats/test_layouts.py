@@ -42,8 +42,9 @@ def workbook(*sheets, change=lambda book: None):
         "name,ttft_ms\nchat,400\n\n| name | tpot_ms | host |\n|---|---|---|\n| rag | 9 | lab |\n",
         workbook([["name", "ttft_ms"], ["chat", 400], [], ["name", "tpot_ms", "host"], ["rag", 9, "lab"]]),
         workbook([["Notes"]], [["name", "ttft_ms"], ["chat", 400]], [[], [None, "name", "tpot_ms"], [None, "rag", 9]]),
+        "# name,ttft_ms\nchat,400\n# name,tpot_ms\nrag,9\n",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_each_table_is_read_under_its_own_header(read, content):
     reading = read(content)
@@ -55,6 +56,7 @@ def test_each_table_is_read_under_its_own_header(read, content):
     [
         "name,ttft_ms\nchat,400\n\nsetting,value\nthreads,8\n",
         "name,ttft_ms\nchat,400\n\nname,tpot_sm\nrag,8\n",
+        "Runs\nname,ttft_ms\nchat,400\nbench,latency\nrag,8\n",
         "name,ttft_ms\nchat,400\n\nname,colour\nrag,8\n",
         "|name|ttft_ms|\n|chat|400|\n\n|size|128|\n|-|-|\n|threads|8|\n",
     ],

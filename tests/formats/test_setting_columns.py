@@ -48,6 +48,8 @@ def test_two_columns_must_agree(row_of):
 def test_another_tools_setting_is_an_error_unless_it_is_off_or_restated(row_of):
     assert "state it in the column sharding" in row_of("train", zero_stage=3).error
     assert "not modelled for generate" in row_of("generate", num_beams=4).error
+    assert "not modelled for train" in row_of("train", ring_parallel_degree=4).error
+    assert row_of("train", trace="profile.json").error is None
     assert row_of("train", zero_stage=3, sharding="zero3").case.sharding == "zero3"
     assert row_of("generate", load_in_4bit="false", num_beams=1).case.quantization is None
 

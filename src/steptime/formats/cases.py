@@ -119,6 +119,9 @@ class CaseReader:
             # steptime's own output, which names its source, holds whatever tags its results had.
             if "source" in row.cells or kind in _NAMED_KINDS:
                 tags = [name for name in others if name in FIELD_NAMES]
+            elif "trace" in others:
+                # Outside serving, a trace is a profiler's file, and changes nothing.
+                tags = ["trace"]
             # An operator's shape, or a name, says all about its case.
             if "model" in own and not as_stored:
                 settings = list(filter(is_setting, others))

@@ -75,7 +75,7 @@ class _ResultReader:
             row.cells.update(details.text)
         is_own_output = "source" in row.cells and row.keyword("source") in _SOURCES
         case, field_tags = self._cases.read(row, is_own_output)
-        if field_tags and "source" not in row.cells:
+        if field_tags and "source" not in row.cells and case.kind in ("custom", "kernel"):
             self._note(f"kept as tags, since a {case.kind} case is known by its name alone: {', '.join(field_tags)}")
         metrics, ran_out = self._metrics(row)
         if not is_own_output:

@@ -22,19 +22,19 @@ def read_delimited(text: str, path: Path, score: HeaderScore) -> list[Table]:
     """A table for the first header that `score` accepts, and one for each different header below it."""
     check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    document, tables = _Document(text, path), []
+    document, tables = _Document(text, path, score), []
     header = headers.first_header(document.lines, score)
     while header:
-        following = document.header_below(header, score)
+        following = document.header_below(header)
         tables.append(document.table(header, following.line - 1 if following else len(document.lines)))
         header = following
     return tables
 
 
 class _Document:
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, text: str, path: Path, score: HeaderScore) -> None:
         self.lines: list[str] = _LINE.findall(text)
-        self._path = path
+        self._path, self._score = path, score
         self._is_plain = text.isascii() and not any(character in text for character in "'\x1b\0")
         self._has_quotes = '"' in text
 
@@ -57,32 +57,45 @@ class _Document:
             header_line=header.line,
         )
 
-    def header_below(self, header: Header, score: HeaderScore) -> Header | None:
-        """The next header that is not `header` again. After a gap, even one whose columns are unknown."""
-        index, last_row, after_gap = header.line, None, False
+    def header_below(self, header: Header) -> Header | None:
+        """The next header that is not `header` again, even if its columns are unknown."""
+        index, last_row, after_gap = header.line, "", False
         while index < len(self.lines):
             line = self.lines[index]
-            is_row = has_number(line) and not ("#" in line and COMMENT.match(line))
-            if not is_row and (COMMENT.match(line) or not line.strip(" ,;\t\r\n") or _is_prose(line, header)):
-                index, after_gap = index + 1, True
-                continue
-            found = None if is_row else headers.next_header(line, index + 1, header, score)
-            if not found and after_gap and self._is_unknown_header(index, header, last_row):
-                found = header._replace(score=0, line=index + 1, columns=list(map(column_name, header.cut(line))))
+            is_comment = "#" in line and COMMENT.match(line)
+            if not is_comment and has_number(line):
+                found = self._ruled_header(index, header) if after_gap else None
+                last_row, after_gap = line, False
+            elif is_comment or not line.strip(" ,;\t\r\n") or _is_prose(line, header):
+                may_head = is_comment and header.is_comment and last_row and not has_number(line)
+                found = headers.next_header(line, index + 1, header, self._score) if may_head else None
+                after_gap = True
+            else:
+                found = self._worded_header(index, header, last_row, after_gap)
             if found and any(found.columns) and _layout(found) != _layout(header):
                 return found
-            if is_row:
-                last_row, after_gap = line, False
             index = self._record(index, header)[1] if '"' in line else index + 1
         return None
 
-    def _is_unknown_header(self, index: int, above: Header, last_row: str | None) -> bool:
-        line, below = self.lines[index], "".join(self.lines[index + 1 : index + 2])
-        if above.delimiter == "|" and "|" in line and "-" in below and RULE.fullmatch(below):
-            return True
-        if last_row is None or has_number(line):
-            return False
-        return headers.has_words_for_numbers(above.cut(line), above.cut(last_row))
+    def _worded_header(self, index: int, above: Header, last_row: str, after_gap: bool) -> Header | None:
+        """A line with no number is a header if we know its columns, or if it has headings where numbers belong."""
+        line = self.lines[index]
+        if known := headers.next_header(line, index + 1, above, self._score):
+            return known
+        headings = headers.headings_over_numbers(above.cut(line), above.cut(last_row))
+        # With no gap above, a row such as `gemm,slow` must not end the table, so a heading must name a quantity.
+        if headings and (after_gap or self._score(["name", *map(column_name, headings)]) > 1):
+            return self._unknown_header(index, above)
+        return self._ruled_header(index, above) if after_gap else None
+
+    def _ruled_header(self, index: int, above: Header) -> Header | None:
+        """In Markdown, a rule marks the line above it as a header."""
+        below = "".join(self.lines[index + 1 : index + 2])
+        is_ruled = above.delimiter == "|" and "|" in self.lines[index] and "-" in below and RULE.fullmatch(below)
+        return self._unknown_header(index, above) if is_ruled else None
+
+    def _unknown_header(self, index: int, above: Header) -> Header:
+        return above._replace(score=0, line=index + 1, columns=list(map(column_name, above.cut(self.lines[index]))))
 
     def _records(self, header: Header, end: int) -> Iterator[tuple[int, list[str]]]:
         """The cells of each record below the header, with the line on which it starts."""

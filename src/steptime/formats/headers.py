@@ -4,6 +4,7 @@ import csv
 import html
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from steptime.formats.cells import EMPTY, clean, column_name
@@ -40,6 +41,8 @@ class Header(NamedTuple):
     #: Whether each line of a CSV is wrapped in bars, as when a page shows it as a table of one column.
     wrapped: bool
     columns: list[str]
+    #: Whether it is written as a comment. Then the file's later headers may be too.
+    is_comment: bool = False
 
     def cut(self, line: str) -> list[str]:
         return _cut(line.strip("\r\n"), self.delimiter, self.wrapped)
@@ -55,7 +58,8 @@ def first_header(lines: Sequence[str], score: HeaderScore) -> Header | None:
     top = lines[:MAX_LINES_ABOVE_HEADER]
     if header := _best_header(["" if COMMENT.match(line) else line for line in top], score):
         return header
-    comments = (_header_of(line, number, score) for number, line in enumerate(top, 1) if COMMENT.match(line))
+    above_rows = takewhile(lambda line: COMMENT.match(line) or not has_number(line), top)
+    comments = (_header_of(line, number, score) for number, line in enumerate(above_rows, 1) if COMMENT.match(line))
     return max(filter(None, comments), key=lambda header: (header.score, header.line), default=None)
 
 
@@ -65,12 +69,13 @@ def next_header(line: str, number: int, above: Header, score: HeaderScore) -> He
     return header if header and (header.score > 1 or header.columns[0] == above.columns[0]) else None
 
 
-def has_words_for_numbers(cells: Sequence[str], row: Sequence[str]) -> bool:
-    """Whether `cells` read as headings, with a word where `row`, of the table above, has a number."""
+def headings_over_numbers(cells: Sequence[str], row: Sequence[str]) -> list[str]:
+    """The words of `cells` that stand where `row`, of the table above, has numbers; none unless all could head one."""
     words = {index: word for index, cell in enumerate(cells) if (word := cell.strip()) not in EMPTY}
-    for_numbers = [word for index, word in words.items() if index < len(row) and has_number(row[index])]
-    are_headings = all(word[0].isalpha() and not _NO_NUMBER.fullmatch(word) for word in for_numbers)
-    return len(cells) == len(row) and len(words) > 1 and bool(for_numbers) and are_headings
+    if len(cells) != len(row) or len(words) < 2:
+        return []
+    headings = [word for index, word in words.items() if has_number(row[index])]
+    return headings if all(word[0].isalpha() and not _NO_NUMBER.fullmatch(word) for word in headings) else []
 
 
 def _best_header(lines: Sequence[str], score: HeaderScore) -> Header | None:
@@ -103,7 +108,7 @@ def _header_of(line: str, number: int, score: HeaderScore) -> Header | None:
     for delimiter, wrapped, headings in _splits(line.strip("\r\n")):
         columns = [column_name(_VIEWER_TYPE.sub("", heading)) for heading in headings]
         if (points := score(columns)) > (best.score if best else 0):
-            best = Header(points, number, delimiter, wrapped, columns)
+            best = Header(points, number, delimiter, wrapped, columns, is_comment=bool(COMMENT.match(line)))
     return best
 
 

@@ -57,7 +57,7 @@ _OTHER_SETTINGS = {
 _FIELD_OF = {column: field for field, columns in _OTHER_SETTINGS.items() for column in columns}
 _OFF = frozenset(("false", "no", "off", "none", "nan", "0", "0.0"))
 # For these, a count of 1 is the plain case too.
-_OFF_AT_ONE = frozenset((*_AXES, "virtual_stages", "gpus", "beam search"))
+_OFF_AT_ONE = frozenset((*_AXES, "virtual_stages", "gpus", "parallelism", "beam search"))
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +69,7 @@ def parallel_axis(column: str) -> str | None:
 
 
 def is_setting(column: str) -> bool:
-    return column in _FIELD_OF or parallel_axis(column) is not None
+    return column in _FIELD_OF or "parallel" in column or parallel_axis(column) is not None
 
 
 def apply_settings(row: Row, columns: Iterable[str], fields: dict[str, Any], own: Collection[str]) -> None:
@@ -107,7 +107,7 @@ def _apply_through_gpus(axis: str, column: str, degree: int, fields: dict[str, A
 
 
 def _check_restated(row: Row, column: str, fields: dict[str, Any], own: Collection[str]) -> None:
-    field = _FIELD_OF[column]
+    field = _FIELD_OF.get(column, "parallelism")
     if field in fields or (field in _OFF_AT_ONE and row.keyword(column) in ("1", "1.0")):
         return
     if field == "quantization" and fields.get("method") == "qlora":
