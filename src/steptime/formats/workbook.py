@@ -61,7 +61,7 @@ def _sheets(data: bytes, path: Path) -> Iterator[tuple[str, str]]:
         for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
             if sheet.sheet_state == "visible":
                 # Some programs state a wrong size, which would cut the table short.
-                sheet.reset_dimensions()  # type: ignore[union-attr]
+                sheet.reset_dimensions()
                 yield sheet.title, _as_csv(sheet.iter_rows(values_only=True), path)
 
 

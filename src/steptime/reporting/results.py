@@ -16,15 +16,20 @@ _HEADINGS = {
     "peak_memory_bytes": "memory",
     "max_concurrency": "concurrency",
     "host_memory_bytes": "host RAM",
+    "ttft_p99_ms": "ttft p99",
+    "tpot_p99_ms": "tpot p99",
+    "requests_per_s": "requests/s",
+    "cost_per_million_tokens": "$/M tokens",
 }
 _DISPENSABLE = ("mfu", "total_ms", "gbps", "max_concurrency", "step_ms", "peak_memory_bytes", "hours", "cost")
+_SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "cost_per_million_tokens")
 # Another field says which cases use these, so a column of their own would add nothing.
 _DEPENDENT = (
     *("lora_rank", "lora_targets", "lora_dropout", "autocast"),
     *("sharding", "memory_utilization", "layout", "causal"),
 )
 _METRICS = (
-    *(*TIMINGS, "gbps", "gflops", "mfu"),
+    *(*TIMINGS, *_SERVING, "gbps", "gflops", "mfu"),
     *("peak_memory_bytes", "host_memory_bytes", "max_concurrency", "hours", "cost"),
 )
 
@@ -35,6 +40,9 @@ def write_results(results: Sequence[Result], format: Format, metrics: Sequence[s
         write_rows([result.row() for result in results], format)
         return
     shared, varying = split_fields(results)
+    if "concurrency" in (*shared, *varying):
+        # The load of a server has that heading already.
+        metrics = [metric for metric in metrics if metric != "max_concurrency"]
     rows = [_row(result, varying, metrics) for result in results]
     order = (*varying, *map(heading, metrics), "90%", "fits", "status")
     columns = [column for column in order if any(column in row for row in rows)]
@@ -46,7 +54,8 @@ def write_results(results: Sequence[Result], format: Format, metrics: Sequence[s
     out = console()
     if shared:
         out.print(Text(printable(describe(shared)), style="dim"), end="\n\n")
-    kept = narrowed(rows, columns, map(heading, _DISPENSABLE), out.width)
+    dispensable = [name for name in map(heading, (*_DISPENSABLE, *reversed(_SERVING))) if name not in varying]
+    kept = narrowed(rows, columns, dispensable, out.width)
     out.print(terminal_table(rows, kept))
     if left_out := [column for column in columns if column not in kept]:
         notes.append(f"No room for {', '.join(left_out)}; widen the terminal or use --format csv.")
