@@ -7,7 +7,9 @@ SUITE = PublicSuite(
     sources=[
         PublicSource("InferenceX", [cases("serve/inferencex.csv")], typical=True),
         # The same group's, with no record of the cache's format or of the limits that set the first token's wait.
-        PublicSource("InferenceX, disaggregated", [cases("serve/disaggregated.csv", doubtful=("ttft_ms",))], typical=True),
+        PublicSource(
+            "InferenceX, disaggregated", [cases("serve/disaggregated.csv", doubtful=("ttft_ms",))], typical=True
+        ),
         # The client is unknown, and its first tokens wait longer for longer answers.
         PublicSource(
             "NVIDIA", [cases("serve/nvidia.csv", doubtful=("ttft_ms",)), cases("serve/offline.csv")], typical=True

@@ -6,6 +6,7 @@ The unfused form follows transformers' integrations/moe.py, and the fused one vL
 from math import ceil, log, sqrt
 from typing import NamedTuple
 
+from steptime.graph.blocks.collectives import trace_expert_exchange
 from steptime.graph.blocks.linear import trace_linears
 from steptime.graph.blocks.matmul import (
     gradient_gemms,
@@ -92,6 +93,7 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         _Grouped(setup, routing, linear, dtype, together, rank)
         for linear, rank in zip(expert.linears, ranks, strict=True)
     )
+    trace_expert_exchange(tape, rows, hidden, block.active)
     if not fused:
         tape.forward.streams("router", rows * hidden, KernelRow("gather by expert", size, size, "strided"))
         tape.backward.streams("router", rows * hidden, KernelRow("scatter and add", 2 * size, size, "strided", 2))
@@ -102,6 +104,7 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
     trace_activation(tape, activation, rows * expert.width, size, gated=expert.gated, halves=expert.gated)
     trace_input_quantizing(tape, stored, rows * expert.width)
     _trace_grouped(tape, down)
+    trace_expert_exchange(tape, rows, hidden, block.active)
     _trace_combine(tape, routing, hidden, size, quirks)
     if block.shared:
         trace_mlp(tape, block.shared, input_size, input_saved=input_saved and not quirks.normed_router)
