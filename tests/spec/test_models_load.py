@@ -66,6 +66,7 @@ def test_names_and_known_hub_ids_need_no_network():
     assert load_architecture("Llama-3.1-8B") is model
     assert load_architecture("meta-llama/llama-3.1-8b-instruct") is model
     assert hub_id_of("llama-3.1-8b") == "meta-llama/Llama-3.1-8B"
+    assert hub_id_of("cs336-small") is hub_id_of("llama-3.1") is None
     names, ids = zip(*map(str.split, (FOLDER / "hub_ids.txt").read_text().lower().splitlines()), strict=True)
     assert len(ids) == len(set(ids))
     assert set(names) <= set(catalogue_names())

@@ -216,6 +216,8 @@ TOWERS = [
     ("mistral3", VISION, {}),
     ("llava", VISION, {}),
     ("llava", VISION | {"model_type": "pixtral"}, {}),
+    ("internvl", VISION, {}),
+    ("internvl", VISION | {"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": True}, {}),
     ("llama4", VISION, {}),
     ("kimi_k25", VISION, {"projection_hidden_size": 32}),
 ]

@@ -40,6 +40,7 @@ def weight_bytes(model):
     return 2 * model.params + sum((stored.bytes - 2) * count for stored, count in quantized_weights(model))
 
 
+MX = {"dtype": "fp4", "group_size": 32}
 FP4_INPUTS = {"type": "float", "num_bits": 4}
 
 
@@ -57,6 +58,7 @@ FP4_INPUTS = {"type": "float", "num_bits": 4}
         ({"quant_algo": "FP8"}, "fp8", 8, "fp8"),
         (NVFP4, "nvfp4", 4.5, "fp4"),
         (NVFP4 | {"quant_algo": "W4A16_NVFP4"}, "nvfp4", 4.5, None),
+        ({"quant_method": "quark", "global_quant_config": {"weight": MX, "input_tensors": MX}}, "mxfp4", 4.25, "fp4"),
         (compressed("int", 4, 32), "int4", 4.5, None),
         (compressed("int", 8, inputs={"type": "int", "num_bits": 8}), "int8", 8, "int8"),
         (compressed("float", 8), "fp8", 8, None),
@@ -140,6 +142,7 @@ def test_modelopt_mixes_formats_and_may_quantise_the_head():
         ({"quantization_config": {"quant_algo": "MIXED_PRECISION"}}, "quantized_layers is missing"),
         ({"quantization_config": compressed("float", 4, 64)}, "groups of 64"),
         ({"quantization_config": NVFP4 | {"ignore": ["re:("]}}, "not a regular expression"),
+        ({"quantization_config": {"quant_method": "quark"}}, "no single format"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, "no config_groups"),
     ],

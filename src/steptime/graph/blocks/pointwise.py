@@ -17,6 +17,7 @@ _COMPOSITE = {
     "gelu_new": _EagerActivation(8, 11, 4),
     "gelu_fast": _EagerActivation(9, 13, 7),
     "quick_gelu": _EagerActivation(3, 5, 2),
+    "xielu": _EagerActivation(12, 20, 4),
     "relu2": _EagerActivation(2, 4, 1),
     "clamped_silu": _EagerActivation(6, 16, 4),
 }

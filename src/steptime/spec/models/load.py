@@ -43,7 +43,7 @@ def load_config(model: str) -> dict[str, Any]:
 
 def hub_id_of(model: str) -> str | None:
     """The repository that holds the weights of a catalogue name."""
-    return next(iter(catalogue.hub_ids_of(model.lower())), None)
+    return catalogue.hub_id_of_name(model.lower())
 
 
 def _load(model: str) -> _Model:

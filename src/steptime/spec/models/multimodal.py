@@ -22,6 +22,8 @@ MULTIMODAL = {
     "gemma3": Multimodal("gemma3_text", gemma.gemma3, tied=True),
     "gemma4": Multimodal("gemma4_text", gemma.gemma4, tied=True),
     "gemma4_unified": Multimodal("gemma4_unified_text", gemma.gemma4_unified, tied=True),
+    # As with mistral3, the published configs say so when they are tied.
+    "internvl": Multimodal("qwen2", others.internvl),
     "kimi_k25": Multimodal("deepseek_v3", others.kimi),
     "kimi_k3": Multimodal("kimi_k3_text", others.kimi),
     "minimax_m3_vl": Multimodal("minimax_m3_vl_text", None),

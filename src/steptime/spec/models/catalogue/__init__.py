@@ -33,16 +33,22 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
-def hub_ids_of(name: str) -> list[str]:
-    return [hub_id for owner, hub_id in _hub_ids().values() if owner == name]
+def hub_id_of_name(name: str) -> str | None:
+    start = _hub_ids().find(f"\n{name} ") if has_name(name) else -1
+    return None if start < 0 else _line_at(start + 1).split()[1]
 
 
 def name_of_hub_id(hub_id: str) -> str | None:
-    name, _ = _hub_ids().get(hub_id.lower(), (None, None))
-    return name
+    start = _hub_ids().lower().find(f" {hub_id.lower()}\n")
+    return None if start < 0 else _line_at(start).split()[0]
+
+
+def _line_at(position: int) -> str:
+    text = _hub_ids()
+    return text[text.rfind("\n", 0, position) : text.find("\n", position)]
 
 
 @cache
-def _hub_ids() -> dict[str, tuple[str, str]]:
-    pairs = map(str.split, (FOLDER / "hub_ids.txt").read_text(encoding="utf-8").splitlines())
-    return {hub_id.lower(): (name, hub_id) for name, hub_id in pairs}
+def _hub_ids() -> str:
+    """Searched as text, which takes microseconds, and never parsed whole."""
+    return "\n" + (FOLDER / "hub_ids.txt").read_text(encoding="utf-8")

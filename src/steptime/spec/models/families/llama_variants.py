@@ -53,6 +53,15 @@ def hunyuan_dense(config: ModelConfig) -> Architecture:
     return decoder(config, [Layer(attention, parts.llama_mlp(config))] * config.depth)
 
 
+def apertus(config: ModelConfig) -> Architecture:
+    """Its MLP has no gate, and an activation with two learnt parameters."""
+    attention = parts.with_qk_norm(parts.attention(config, bias=config.flag("attention_bias")))
+    activation = "xielu" if config.get("hidden_act") == "xielu" else config.activation()
+    mlp = parts.plain_mlp(config.hidden, config.size("intermediate_size"), activation, ("up_proj", "down_proj"))
+    mlp = replace(mlp, other_params=2 if activation == "xielu" else 0)
+    return decoder(config, [Layer(attention, mlp)] * config.depth)
+
+
 def olmo2(config: ModelConfig) -> Architecture:
     return _olmo(config, [FULL] * config.depth)
 
@@ -82,6 +91,7 @@ FAMILIES = {
         cohere2, shape(256000, 8192, 22528, 40, 64, None, 8192, sliding_window=4096, tie_word_embeddings=True)
     ),
     "hunyuan_v1_dense": Family(hunyuan_dense, shape(290943, 4096, 11008, 32, 32, None, 2048)),
+    "apertus": Family(apertus, shape(131072, 4096, 14336, 32, 32, None, 65536, hidden_act="xielu")),
     "olmo2": Family(olmo2, _OLMO),
     "olmo3": Family(olmo3, _OLMO | {"sliding_window": 4096}),
 }

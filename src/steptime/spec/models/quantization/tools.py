@@ -201,6 +201,28 @@ def _with_modelopt_layers(scheme: Scheme, config: ModelConfig) -> Scheme:
     return scheme
 
 
+def _quark(config: ModelConfig) -> Scheme:
+    """AMD's. Its settings by module are under wildcards, and the first that fits applies."""
+    caches_in_fp8 = bool(config.section("export").get("kv_cache_group"))
+    scheme = Scheme(_quark_format(config.section("global_quant_config")), kv_format="fp8" if caches_in_fp8 else None)
+    layers = config.section("layer_quant_config")
+    for pattern in reversed(list(layers)):
+        scheme = scheme.with_rule([pattern], _quark_format(layers.section(pattern)))
+    return scheme
+
+
+def _quark_format(settings: ModelConfig) -> WeightFormat:
+    if not isinstance(settings.get("weight"), dict):
+        raise not_modelled("Quark with no single format for its weights")
+    weight, inputs = settings.section("weight"), str(settings.section("input_tensors").get("dtype"))
+    activations = {"fp8_e4m3": "fp8", "fp4": "fp4"}.get(inputs)
+    if weight.get("dtype") == "fp8_e4m3":
+        return fp8(activations=activations)
+    if weight.get("dtype") == "fp4" and weight.get("group_size") == 32:
+        return fp4("mxfp4", activations)
+    raise not_modelled(f"Quark with {str(weight.get('dtype'))[:40]!r} weights")
+
+
 _READERS: dict[str | None, Callable[[ModelConfig], Scheme]] = {
     "auto-round": _auto_round,
     "auto_round": _auto_round,
@@ -213,5 +235,6 @@ _READERS: dict[str | None, Callable[[ModelConfig], Scheme]] = {
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "quark": _quark,
     "mxfp8": lambda _: Scheme(mxfp8()),
 }

@@ -1,4 +1,4 @@
-"""The towers of LLaVA, Mistral, Llama 4 and Kimi."""
+"""The towers of LLaVA, Mistral, InternVL, Llama 4 and Kimi."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from steptime.spec.models.families import parts
 from steptime.spec.models.towers.vit import (
     clip_tower,
     image_patches,
+    patch_pixels,
     plain_tower,
     two_layers,
     vit_defaults,
@@ -46,6 +47,28 @@ def _pixtral_tower(outer: ModelConfig) -> VisionTower:
     config = outer.section("vision_config", vit_defaults(1024, 4096, 24, 16, patch=16, image=1024))
     mlp = parts.gated_mlp(config.hidden, config.size("intermediate_size"), "silu")
     return replace(plain_tower(config, Layer(parts.attention(config), mlp)), norm="rms", other_params=config.hidden)
+
+
+def internvl(outer: ModelConfig, text_hidden: int) -> VisionTower:
+    """An image is cut into tiles of a fixed size, and `image_tokens` are those of one tile."""
+    given = outer.section("vision_config", vit_defaults(1024, 4096, 24, 16, patch=14, image=448))
+    config = ModelConfig({key: given.uniform_size(key) for key in ("patch_size", "image_size")}, given.values())
+    hidden = config.hidden
+    attention = parts.with_qkv_bias(parts.attention(config, bias=True), config.flag("attention_bias"))
+    attention = parts.with_wide_qk_norm(attention) if config.flag("use_qk_norm") else attention
+    # Each of the two blocks has a learnt scale on its output.
+    attention = replace(attention, rotary_dim=0, other_params=attention.other_params + 2 * hidden)
+    patches = round(max(outer.fraction("downsample_ratio", 0.5), 0.01) ** -2)
+    return replace(
+        plain_tower(config, Layer(attention, vit_mlp(config))),
+        norm="rms" if config.get("norm_type") == "rms_norm" else "layer",
+        embedding=Linear("projection", patch_pixels(config), hidden, bias=True),
+        patches_per_token=patches,
+        projector=two_layers(_LLAVA_NAMES, hidden * patches, text_hidden, text_hidden, bias=True),
+        other_params=(image_patches(config) + 2 + 2 * patches) * hidden,
+        image_tokens=max(image_patches(config) // patches, 1),
+        tiled=True,
+    )
 
 
 def llama4(outer: ModelConfig, text_hidden: int) -> VisionTower:
