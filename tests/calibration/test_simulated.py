@@ -30,7 +30,7 @@ class Simulation:
 
 
 @pytest.fixture
-def profile(monkeypatch):
+def rows(monkeypatch):
     for name in ("decode_ms", "client_ms"):
         monkeypatch.setitem(DECLARED, name, Constant(name, "ms", 2, 1.0, "engine", "A part of a step."))
     monkeypatch.setitem(FITTED_KINDS, "serve", FITTED_KINDS["serve"]._replace(prepare=Server, timeline=Simulation))
@@ -40,12 +40,21 @@ def profile(monkeypatch):
         # Means are exact or scattered by 1.3 either way, and the tail is three times what the simulation says.
         metrics = {"tpot_ms": tpot_ms, "ttft_ms": 10 * tpot_ms * 1.3 ** (-1) ** clients, "ttft_p99_ms": 60 * tpot_ms}
         rows.append(Result(Serve(model="gpt2", device="l4", concurrency=clients), "measured", metrics=metrics))
+    return rows
+
+
+@pytest.fixture
+def profile(rows):
     return fit_profile(rows, fresh=True).profile
 
 
-def test_means_are_fitted_and_percentiles_are_not(profile):
+def test_means_are_fitted_and_percentiles_are_not(profile, rows):
     constants = profile.constants(load_device("l4"), None)
     assert (constants["decode_ms"], constants["client_ms"]) == pytest.approx((10, 0.5), rel=0.03)
+    # Tails that are precise and a tenth off would outweigh the means, if they were fitted.
+    for row in rows:
+        row.metrics["ttft_p99_ms"] = 22 * row.tpot_ms
+    assert fit_profile(rows, fresh=True).profile.constants(load_device("l4"), None) == constants
 
 
 def test_each_metric_has_its_own_width(profile):

@@ -100,18 +100,19 @@ def test_evidence_is_kept_for_each_engine_and_metric(tmp_path):
 def test_the_scoreboard_predicts_each_source_from_the_others_and_counts_every_row(tmp_path):
     unknown = PublicRun("train", None, {"step_ms": 1.0})
     sources = [source("fast", 300e3, unknown, typical=True), source("slow", 900e3, typical=True)]
-    sources.append(source("same", 300e3, typical=True))
     suite = PublicSuite(sources, engine=[PAUSE], pinned=OTHERS)
-    board = score_suite(suite, tmp_path, dict.fromkeys(("fast", "slow", "same"), (BASE,)))
-    fast, slow, _ = board.lines
+    board = score_suite(suite, tmp_path, dict.fromkeys(("fast", "slow"), (BASE,)))
+    fast, slow = board.lines
     assert (fast.answered, fast.rows) == (6, 7)
-    # The pause is nearly the whole step, so the other two sources predict a third of the slow one's time.
+    # The pause is nearly the whole step, so each source is predicted at the other's time.
+    assert fast.bias == pytest.approx(2, abs=0.2)
     assert slow.bias == pytest.approx(-2 / 3, abs=0.03)
     assert slow.mean_error == pytest.approx(2 / 3, abs=0.03)
-    assert [errors.source for errors in board.blind] == ["fast", "slow", "same"]
+    assert [errors.source for errors in board.blind] == ["fast", "slow"]
 
 
 def test_a_sources_own_errors_do_not_widen_the_intervals_that_it_is_scored_by(tmp_path):
     sources = [source("a", 1000), source("b", 1000), source("slow", 900e3)]
     board = score_suite(PublicSuite(sources), tmp_path, dict.fromkeys(("a", "b", "slow"), (BASE,)))
     assert [line.coverage for line in board.lines] == [1, 1, 0]
+    assert board.lines[2].width < 1 < board.lines[0].width
