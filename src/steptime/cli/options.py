@@ -44,7 +44,7 @@ ModelArgument = Annotated[str, _MODEL]
 OptionalModelArgument = Annotated[str | None, _MODEL]
 
 Command = Callable[..., None]
-_BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
+_BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0", "selective"}
 
 
 def new_app(help: str | None = None) -> typer.Typer:
@@ -106,7 +106,7 @@ def case_flags(case_type: type[BaseCase], panel: str | None = None) -> Callable[
 def fill_bare_flags(args: list[str]) -> list[str]:
     """Let `--compile` stand for `--compile true`. Such flags take a value so that they can be swept."""
     fields = (item for case_type in CASE_TYPES.values() for item in case_type.model_fields.items())
-    switches = {flag(name) for name, info in fields if info.annotation is bool}
+    switches = {flag(name) for name, info in fields if _is_switch(info.annotation)}
     filled: list[str] = []
     for index, (arg, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
         if arg == "--":
@@ -131,12 +131,16 @@ def _parameter(name: str, info: FieldInfo | None, panel: str | None) -> inspect.
             None,
             flag(name),
             help=" ".join(filter(None, sentences)),
-            metavar="[BOOL]" if info.annotation is bool else "VALUE",
+            metavar="[BOOL]" if _is_switch(info.annotation) else "VALUE",
             show_default=False,
             rich_help_panel=panel or "Fields (a comma list is a sweep)",
             autocompletion=_device_names if name == "device" else (lambda: words) if words else None,
         )
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=list[str] | None)
+
+
+def _is_switch(annotation: object) -> bool:
+    return annotation is bool or bool in get_args(annotation)
 
 
 def _choices(annotation: object) -> list[str]:

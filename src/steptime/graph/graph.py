@@ -9,7 +9,7 @@ from steptime.ops.operator import Operator
 
 #: Units of host work, keyed by the host constant that prices one unit in microseconds.
 HostWork = Mapping[str, float]
-_NO_WORK: HostWork = MappingProxyType({})
+NO_WORK: HostWork = MappingProxyType({})
 #: Routed experts are a kind of their own. Streams are the memory-bound kernels, such as norms and activations.
 KERNEL_KINDS = ("matmul", "experts", "attention", "stream", "collective")
 #: Pairs of a kind of kernel and a constant that multiplies its time.
@@ -43,9 +43,9 @@ class Stage(NamedTuple):
     launches: Sequence[Launch]
     repeats: float = 1
     #: Host work that runs while the device does.
-    queued: HostWork = _NO_WORK
+    queued: HostWork = NO_WORK
     #: Host work that the device waits for.
-    blocking: HostWork = _NO_WORK
+    blocking: HostWork = NO_WORK
     #: Transfers on another stream, which compute can hide.
     overlapped: Sequence[Launch] = ()
     #: The host constant that gives the share of `overlapped` that compute fails to hide.

@@ -47,7 +47,7 @@ class Update(NamedTuple):
     host_bytes: float = 0
 
 
-def lower_update(case: Train, weights: Weights, shards: int) -> Update:
+def lower_update(case: Train, weights: Weights, shards: float) -> Update:
     """The step on one GPU, which holds the state of one in `shards` parameters."""
     recipe, params = _RECIPES[case.optimizer], weights.trainable_params / shards
     if case.offload in ("optimizer", "parameters"):

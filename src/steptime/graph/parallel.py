@@ -53,9 +53,20 @@ class Parallelism(NamedTuple):
         return self.expert_tp or (self.tp if self.ep == 1 else 1)
 
     @property
+    def token_share(self) -> float:
+        """Of a replica's tokens, those that one rank holds between blocks."""
+        return 1 / self.tp if self.sequence_parallel else 1
+
+    @property
     def shares_experts(self) -> bool:
         """One set of experts serves the tokens of several replicas, so tokens must travel to them."""
         return self.ep * self.etp > self.tp
+
+    def within_a_pass(self) -> "Parallelism":
+        """Without what cannot change a pass's kernels, so that layouts that differ only in that share a trace."""
+        if self.shares_experts:
+            return self._replace(dp=max(ceil(self.ep * self.etp / (self.tp * self.cp)), 1), pp=1)
+        return self._replace(dp=1, pp=1, gpus_per_node=min(self.gpus_per_node, self.tp * self.cp))
 
     def group(self, axis: Axis) -> RankGroup:
         """The ranks that differ only along `axis`. Context-parallel ranks hold the same weights, so dp has them too."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from steptime.graph.batch import Batch
 from steptime.graph.blocks.head import trace_embedding, trace_final_norm, trace_sampling
 from steptime.graph.blocks.layer import trace_layer
-from steptime.graph.blocks.loss import LossPass, trace_loss
+from steptime.graph.blocks.loss import WHOLE_LOSSES, LossPass, trace_loss
 from steptime.graph.footprint import Bytes
 from steptime.graph.launches import Program
+from steptime.graph.recompute import Recompute, checkpoint
 from steptime.graph.setup import PassSetup
 from steptime.graph.tape import Tape
 from steptime.spec.architecture import Architecture
@@ -32,11 +33,11 @@ class InferencePass(NamedTuple):
 class TrainingPass(NamedTuple):
     setup: PassSetup
     layers: list[Tape]
-    #: The layers' forward kernels up to their last saved tensors, and the rest, which a checkpoint need not replay.
+    #: The layers' forward kernels: those that checkpointing runs again, and the rest.
     replayed: Program
-    tail: Program
+    skipped: Program
     backward: Program
-    #: What all the layers save.
+    #: What all the layers keep from the forward pass.
     saved: Bytes
     #: The embedding and the final norm, with what they and the LM head save.
     ends_forward: Program
@@ -53,18 +54,20 @@ def inference_pass(model: Architecture, setup: PassSetup) -> InferencePass:
 
 
 @lru_cache(maxsize=1024)
-def training_pass(model: Architecture, setup: PassSetup, loss: str) -> TrainingPass:
+def training_pass(model: Architecture, setup: PassSetup, loss: str, recompute: Recompute = "none") -> TrainingPass:
     layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
-    if setup.trains_weights or loss != "plain":
+    layer_input = Bytes(model.hidden * setup.weight_size * setup.parallel.token_share)
+    checkpoints = [checkpoint(tape, recompute, layer_input) for tape in layers]
+    if setup.trains_weights or loss not in WHOLE_LOSSES:
         # The LM head's input, for its weight's gradient or to compute the logits again.
-        ends.hold(saved=model.hidden * setup.size)
+        ends.hold(saved=model.hidden * setup.size * ends.saved_input_share)
     return TrainingPass(
         setup,
         layers,
-        replayed=Program(record for tape in layers for record in tape.forward.records[: tape.replayed]),
-        tail=Program(record for tape in layers for record in tape.forward.records[tape.replayed :]),
+        replayed=Program(record for each in checkpoints for record in each.replayed),
+        skipped=Program(record for each in checkpoints for record in each.skipped),
         backward=Program(record for tape in layers for record in tape.backward.records),
-        saved=sum((tape.footprint.saved * tape.layers for tape in layers), Bytes()),
+        saved=sum((each.kept * tape.layers for each, tape in zip(checkpoints, layers, strict=True)), Bytes()),
         ends_forward=Program(ends.forward.records),
         ends_backward=Program(ends.backward.records),
         ends_saved=ends.footprint.saved,

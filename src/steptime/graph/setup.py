@@ -39,8 +39,9 @@ class Kernels(NamedTuple):
     #: growing: copied whole at each step. static: written in place and read whole, under a mask. contiguous and paged:
     #: attention reads just what it needs in place, and the paged kernel writes the new keys too.
     cache: Literal["none", "growing", "static", "contiguous", "paged"] = "none"
-    #: looped: a matmul for each expert. grouped: one for all, between torch's gathers. fused: the kernel gathers too.
-    experts: Literal["looped", "grouped", "fused"] = "grouped"
+    #: looped: a matmul for each expert. grouped: one for all, between torch's gathers. permuted: the same
+    #: between hand-written ones. fused: the matmul's kernel gathers too.
+    experts: Literal["looped", "grouped", "permuted", "fused"] = "grouped"
     #: Below 1, tokens favour the same experts: n of them touch as many as n to this power would at random.
     routing_exponent: float = 1
     #: Kernels on a few values each in one pass: positions, rotary tables, labels or stopping criteria.
@@ -49,6 +50,12 @@ class Kernels(NamedTuple):
     sampling: int = 0
     #: `Collective.library` for the sums of tensor parallelism.
     all_reduce: str = "nccl"
+    #: The axes whose transfers run beside compute, a piece at a time.
+    overlapped_axes: tuple[str, ...] = ()
+    #: Under sequence parallelism a block saves only its own tokens' input, and gathers it again for the backward pass.
+    regathers_input: bool = False
+    #: separate: each fp8 operand is scanned for its scale and then cast. fused: one kernel, and weights once a step.
+    fp8_casts: Literal["separate", "fused"] = "separate"
 
     @property
     def reads_cache_in_place(self) -> bool:

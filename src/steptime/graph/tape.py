@@ -85,6 +85,8 @@ class Tape:
         self.replayed = 0
         #: Quantised matmuls in one layer, for engines that wrap each in Python.
         self.quantized_matmuls = 0
+        #: Of the next linear layer's input, the share that it saves.
+        self.saved_input_share = 1.0
 
     def both(self, role: str, token_elements: float, *rows: KernelRow) -> None:
         """Kernels whose backward pass moves the same bytes."""

@@ -39,10 +39,12 @@ class Weights(NamedTuple):
     quantized_expert_params: float
     #: About how many nn.Modules make up the model.
     modules: int
+    #: Bytes in a gradient, where the engine keeps them wider than the weights.
+    gradient_size: float | None = None
 
     @property
     def gradient_bytes(self) -> float:
-        return self.trainable_params * self.trainable_size
+        return self.trainable_params * (self.gradient_size or self.trainable_size)
 
 
 def linear_modules(layer: Layer) -> Iterator[Linear]:

@@ -13,6 +13,7 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Attention
 from steptime.spec.case import Generate, Op, Train
 from steptime.spec.dtypes import PRECISIONS
+from steptime.spec.engines import TRAIN_ENGINES
 from steptime.spec.errors import SteptimeError, either, require_extra
 from steptime.spec.models.load import load_architecture
 
@@ -89,6 +90,12 @@ def _train_reasons(case: Train, hardware: Hardware) -> Iterator[str]:
     if case.images:
         yield "a vision tower is predicted only; measure the language model with images 0"
     simple_state = case.optimizer in ("adamw", "adamw-fused", "sgd")
+    if TRAIN_ENGINES[case.engine].is_large_scale:
+        yield f"engine {case.engine} is not run by steptime; run it yourself, and import its step times"
+    if case.data_parallel < case.gpus or case.expert_parallel > 1:
+        yield "only data parallelism is measured; the other kinds are predicted only"
+    if case.checkpointing == "selective" or case.attention == "flash3" or (case.sharding == "hsdp" and case.gpus > 1):
+        yield "checkpointing selective, attention flash3 and sharding hsdp are predicted only"
     if min(case.seq, round(case.mean_seq or case.seq)) < 2:
         yield "a sequence of one token has no next token to learn; raise seq or mean_seq"
     if hardware.type != "cuda" and case.offload != "none":

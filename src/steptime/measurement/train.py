@@ -114,7 +114,7 @@ class TrainStep:
     def _micro_step(self, batch: dict[str, Tensor], last: bool) -> Tensor:
         if hasattr(self._objective, "set_requires_gradient_sync"):
             self._objective.set_requires_gradient_sync(
-                last or train_engine(self.case.engine).scheme(self.case).reduces_always
+                last or train_engine(self.case.engine).scheme(self.case, self.case.gpus).reduces_always
             )
         with nullcontext() if last else getattr(self._objective, "no_sync", nullcontext)():
             with self._forward_context():

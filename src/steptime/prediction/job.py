@@ -27,7 +27,7 @@ def prepare(case: Case, device: Device | None = None) -> Job:
     """Raises `SteptimeError` for a case that cannot be predicted. `device` saves looking up `case.device` again."""
     if case.kind in ("kernel", "custom"):
         raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; use train, generate, serve or op")
-    device = device.with_memory(case.memory_gb) if device else device_of(case)
+    device = device.as_in(case) if device else device_of(case)
     case = spread_over_nodes(case, device)
     if device.type == "cpu" and "precision" not in case.model_fields_set:
         case = case.replace(precision="fp32")

@@ -49,14 +49,17 @@ def _predict_chunk(cases: list[Case], profile: Profile, device_named: Callable[[
 
 
 def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
-    groups: dict[tuple[str | None, float | None, str | None], list[int]] = {}
+    groups: dict[tuple[str | None, tuple[object, ...]], list[int]] = {}
     results = {}
     for place, job in enumerate(jobs):
         if job.case.kind == "serve":
             results[place] = _answer_serve(job, profile)
         else:
-            groups.setdefault((job.case.device, job.case.memory_gb, job.case.host), []).append(place)
-    for (_, _, host), places in groups.items():
+            case = job.case
+        groups.setdefault((case.host, (case.device, case.memory_gb, case.network_gbit, case.nvlink_domain)), []).append(
+            place
+        )
+    for (host, _), places in groups.items():
         members = [jobs[place] for place in places]
         timeline = Timeline(members)
         constants = profile.constants(members[0].device, host)

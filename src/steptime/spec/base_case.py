@@ -34,6 +34,12 @@ class BaseCase(BaseModel):
     nodes: Count | None = Field(
         default=None, description="Machines; by default as the device is built, mostly one for each 8 GPUs."
     )
+    network_gbit: Annotated[float, Field(ge=1e-3, le=1e5)] | None = Field(
+        default=None, description="Between nodes, in Gbit/s for each GPU; by default as such nodes are usually built."
+    )
+    nvlink_domain: Count | None = Field(
+        default=None, description="GPUs that NVLink joins, where that spans nodes; by default the device's own."
+    )
     precision: Precision = Field(default="bf16", description="Number format; fp32 by default on a CPU.")
     price: Annotated[float, Field(ge=0)] | None = Field(default=None, description="Dollars a GPU-hour.")
     engine_version: Annotated[str | None, BeforeValidator(version_label)] = Field(

@@ -13,28 +13,37 @@ from steptime.spec.base_case import BaseCase as BaseCase
 from steptime.spec.base_case import Count as Count
 from steptime.spec.base_case import Precision as Precision
 from steptime.spec.base_case import Quantization as Quantization
-from steptime.spec.engines import GENERATE_ENGINES, GenerateEngineName, TrainEngineName, unread_fields
+from steptime.spec.engines import GENERATE_ENGINES, TRAIN_ENGINES, GenerateEngineName, TrainEngineName, unread_fields
 from steptime.spec.serve import Serve as Serve
 
 Phase = Literal["forward", "forward-backward", "step"]
-Sharding = Literal["ddp", "zero1", "zero2", "fsdp", "zero3"]
+Sharding = Literal["ddp", "zero1", "zero2", "fsdp", "hsdp", "zero3"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "paged-adamw-8bit", "adafactor", "sgd"]
+LAYOUT_FIELDS = ("tensor_parallel", "pipeline_parallel", "virtual_stages", "context_parallel", "expert_parallel")
 
 
 class Train(BaseCase):
-    """Training or fine-tuning with transformers and peft."""
+    """Training or fine-tuning. The GPUs that the other kinds of parallelism leave are data-parallel replicas."""
 
     kind: Literal["train"] = "train"
     model: str = Field(description=MODEL_HELP)
     engine: TrainEngineName = Field(default="transformers", description="The training code.")
     method: Literal["full", "lora", "qlora"] = Field(default="full", description="Which weights train.")
     phase: Phase = Field(default="step", description="How much of a step is timed.")
-    batch: Count = Field(default=1, description="Sequences per GPU per micro-step.")
+    batch: Count = Field(default=1, description="Sequences in one replica's micro-step.")
     seq: Count = Field(default=2048, description="Tokens in a sequence, or their cap.")
-    accumulation: Count = Field(default=1, description="Micro-steps in one optimizer step.")
+    accumulation: Count = Field(default=1, description="One replica's micro-steps in an optimizer step.")
     sharding: Sharding = Field(default="fsdp", description="How several GPUs share the model.")
-    checkpointing: bool = Field(default=False, description="Recompute each layer in the backward pass.")
-    attention: Literal["sdpa", "flash", "eager"] = Field(default="sdpa", description="The attention kernel.")
+    tensor_parallel: Count = Field(default=1, description="GPUs that split each layer.")
+    sequence_parallel: bool = Field(default=False, description="Between blocks, those GPUs split the tokens.")
+    pipeline_parallel: Count = Field(default=1, description="GPUs that hold different layers.")
+    virtual_stages: Count = Field(default=1, description="Chunks of layers that each of those holds, interleaved.")
+    context_parallel: Count = Field(default=1, description="GPUs that split each sequence.")
+    expert_parallel: Count = Field(default=1, description="GPUs of a pipeline stage that hold different experts.")
+    checkpointing: bool | Literal["selective"] = Field(
+        default=False, description="Recompute each layer in the backward pass; selective: only part of it."
+    )
+    attention: Literal["sdpa", "flash", "flash3", "eager"] = Field(default="sdpa", description="The attention kernel.")
     optimizer: Optimizer = Field(default="adamw-fused", description="The optimizer.")
     loss: Literal["plain", "chunked", "fused"] = Field(default="plain", description="How the logits become a loss.")
     compile: bool = Field(default=False, description="Run under torch.compile.")
@@ -67,6 +76,32 @@ class Train(BaseCase):
             raise ValueError(f"mean_seq {self.mean_seq:g} must lie between 1 and the cap, seq {self.seq}")
         return self
 
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        tp, pp, cp, ep = self.tensor_parallel, self.pipeline_parallel, self.context_parallel, self.expert_parallel
+        if self.gpus % (tp * pp * cp):
+            raise ValueError(
+                f"gpus {self.gpus} must be a multiple of tensor_parallel x pipeline_parallel x context_parallel,"
+                f" which is {tp * pp * cp}"
+            )
+        if self.gpus // pp % ep:
+            raise ValueError(f"expert_parallel {ep} must divide the {self.gpus // pp} GPUs of a pipeline stage")
+        if self.virtual_stages > 1 and pp == 1:
+            raise ValueError("virtual_stages interleaves a pipeline, so it needs pipeline_parallel above 1")
+        if self.virtual_stages > 1 and self.accumulation % pp:
+            raise ValueError(f"with virtual_stages, accumulation must be a multiple of pipeline_parallel {pp}")
+        if cp > 1 and self.seq % (2 * cp):
+            raise ValueError(f"context_parallel balances two pieces on each GPU, so seq must be a multiple of {2 * cp}")
+        if self.sequence_parallel and self.seq % (tp * cp):
+            raise ValueError(
+                f"with sequence_parallel, seq must be a multiple of tensor_parallel x context_parallel, {tp * cp}"
+            )
+        return self
+
+    @property
+    def data_parallel(self) -> int:
+        return self.gpus // (self.tensor_parallel * self.pipeline_parallel * self.context_parallel)
+
     @property
     def job_tokens(self) -> float:
         """Real tokens in the whole job, or 0 if its size was not given."""
@@ -87,6 +122,10 @@ class Train(BaseCase):
             idle.add("autocast")
         if self.gpus == 1:
             idle.add("sharding")
+        if not TRAIN_ENGINES[self.engine].is_large_scale:
+            idle.update(name for name in LAYOUT_FIELDS if self.__dict__[name] == 1)
+        if self.tensor_parallel == 1:
+            idle.add("sequence_parallel")
         return idle
 
 

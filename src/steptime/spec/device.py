@@ -127,6 +127,16 @@ class Device(BaseModel):
         sizes = either(f"{size:g}" for size in self.sizes_gb)
         raise SteptimeError(f"memory_gb cannot be {memory_gb:g}: {self.name} comes with {sizes} GB")
 
+    def as_in(self, case: BaseCase) -> "Device":
+        """This device with the memory and the network that `case` gives."""
+        device = self.with_memory(case.memory_gb)
+        if case.network_gbit is None and case.nvlink_domain is None:
+            return device
+        if case.nvlink_domain and self.link not in ("nvlink", "fabric"):
+            raise SteptimeError(f"{self.name} has no NVLink between nodes; leave nvlink_domain out")
+        given = {"network_gbit": case.network_gbit, "nvlink_domain": case.nvlink_domain}
+        return device.model_copy(update={name: value for name, value in given.items() if value})
+
     def size_reporting(self, memory_mib: float) -> "Device | None":
         """This device in the size whose driver reports about `memory_mib`, or None if it is sold in no such size."""
         sizes = map(self.with_memory, self.sizes_gb)
@@ -148,8 +158,8 @@ class Device(BaseModel):
 
 
 def device_of(case: BaseCase) -> Device:
-    """The device that `case` names, in the size that its `memory_gb` asks for."""
-    return load_device(case.device).with_memory(case.memory_gb)
+    """The device that `case` names, with its memory and network."""
+    return load_device(case.device).as_in(case)
 
 
 def spread_over_nodes(case: AnyCase, device: Device) -> AnyCase:

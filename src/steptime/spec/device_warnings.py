@@ -6,6 +6,7 @@ from steptime.spec.base_case import BaseCase
 from steptime.spec.device import Device
 from steptime.spec.device_names import VENDORS, normal_name
 from steptime.spec.errors import either
+from steptime.spec.network import line_gbit
 
 
 def device_warnings(case: BaseCase, device: Device) -> Iterator[str]:
@@ -20,11 +21,8 @@ def device_warnings(case: BaseCase, device: Device) -> Iterator[str]:
         meant = [known for known in VENDORS if device.generation.startswith(known)]
         hint = f" Did you mean {either(meant)}?" if meant else ""
         yield f"The generation {device.generation!r} is unknown, so {device.name} borrows generic constants.{hint}"
-    if case.node_count > 1 and not device.data_centre:
-        yield (
-            f"This takes {case.node_count} machines to be joined by InfiniBand or RoCE, which those with {device.name}"
-            " rarely are. Over ordinary Ethernet, communication is 15 to 150 times slower."
-        )
+    if case.node_count > 1 and device.type == "gpu":
+        yield _assumed_network(case, device)
 
 
 def cuda_kernel_warnings(device: Device) -> Iterator[str]:
@@ -35,6 +33,18 @@ def cuda_kernel_warnings(device: Device) -> Iterator[str]:
             f"Only a rough bound: this costs CUDA's kernels at the datasheet rates of {device.name}, which has no CUDA."
             " The software may run several times slower there, or not at all."
         )
+
+
+def _assumed_network(case: BaseCase, device: Device) -> str:
+    domain = device.nvlink_domain
+    if domain and case.gpus <= domain:
+        return f"The {case.node_count} nodes share one NVLink domain of {domain} GPUs (nvlink_domain)."
+    within = f"NVLink joins {domain} GPUs (nvlink_domain). Beyond that, the" if domain else "The"
+    network = f"{within} {case.node_count:,} nodes are joined at {line_gbit(device):g} Gbit/s for each GPU"
+    if device.network_gbit:
+        return f"{network} (network_gbit)."
+    kind = "InfiniBand or RoCE" if device.data_centre else "ordinary Ethernet"
+    return f"{network}: {kind}, unless this host was calibrated. Set network_gbit if yours differs."
 
 
 def _assumed_size(case: BaseCase, device: Device) -> str:

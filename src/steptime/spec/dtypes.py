@@ -51,5 +51,5 @@ PRECISIONS = {
     "amp-fp16": Formats("fp32", "fp16", "fp16", autocast=True),
     "mixed-bf16": Formats("bf16", "bf16", "bf16", master_copy=True),
     "mixed-fp16": Formats("fp16", "fp16", "fp16", master_copy=True),
-    "fp8": Formats("bf16", "bf16", "fp8"),
+    "fp8": Formats("bf16", "bf16", "fp8", master_copy=True),
 }

@@ -10,10 +10,15 @@ class EngineEntry(NamedTuple):
     fields: tuple[str, ...] = ()
     #: It schedules requests over a pool of cache, and so answers `serve` cases too.
     is_server: bool = False
+    #: It trains with every kind of parallelism, so `plan` searches its layouts.
+    is_large_scale: bool = False
 
 
 TRAIN_ENGINES = {
     "transformers": EngineEntry("transformers.train"),
+    "megatron": EngineEntry("megatron", is_large_scale=True),
+    "torchtitan": EngineEntry("torchtitan", is_large_scale=True),
+    "nanotron": EngineEntry("nanotron", is_large_scale=True),
 }
 GENERATE_ENGINES = {
     "vllm": EngineEntry("vllm", ("memory_utilization",), is_server=True),

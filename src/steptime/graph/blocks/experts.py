@@ -73,7 +73,7 @@ class _Grouped(NamedTuple):
 def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float) -> None:
     setup, expert, parallel = tape.setup, block.expert, tape.setup.parallel
     fused = tape.kernels.experts == "fused"
-    if fused:
+    if _hand_written(tape):
         quirks = Quirks()
     chance = 1 if quirks.dense_experts else block.active / (block.count * parallel.ep)
     routing = Routing(block.count, chance, parallel.ep * parallel.etp / parallel.tp, tape.kernels.routing_exponent)
@@ -87,6 +87,8 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
     # grouped_mm is not autocast, so fp32 weights multiply in fp32.
     in_fp32 = tape.weight_size != tape.size and not (stored or quirks.dense_experts)
     dtype, size = ("fp32", 4.0) if in_fp32 else (setup.plain_matmul, tape.size)
+    if tape.kernels.experts == "permuted":
+        dtype = setup.matmul
     together = tape.kernels.experts != "looped" or quirks.dense_experts
     ranks = setup.adapters.expert_ranks if setup.adapters else (0, 0)
     up, down = (
@@ -94,7 +96,11 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         for linear, rank in zip(expert.linears, ranks, strict=True)
     )
     trace_expert_exchange(tape, rows, hidden, block.active)
-    if not fused:
+    if tape.kernels.experts == "permuted":
+        # Once to send them, and once more to sort what arrives by expert.
+        sorts = 2 if parallel.ep > 1 else 1
+        tape.both("router", rows * hidden, KernelRow("permute, and back", size, size, calls=2 * sorts - 1))
+    elif not fused:
         tape.forward.streams("router", rows * hidden, KernelRow("gather by expert", size, size, "strided"))
         tape.backward.streams("router", rows * hidden, KernelRow("scatter and add", 2 * size, size, "strided", 2))
     # The fused kernel gathers its own rows, so each token is quantised only once.
@@ -112,6 +118,10 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         trace_residual(tape, block.router.inputs)
 
 
+def _hand_written(tape: Tape) -> bool:
+    return tape.kernels.experts in ("permuted", "fused")
+
+
 def _trace_router(tape: Tape, block: Experts, quirks: Quirks, input_size: float) -> bool:
     """Returns whether the block's input was saved for the backward pass."""
     setup, router = tape.setup, block.router
@@ -127,7 +137,7 @@ def _trace_router(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         )
         if trains:
             tape.hold(saved=router.inputs * (4 if copied else tape.size))
-    if tape.kernels.experts == "fused":
+    if _hand_written(tape):
         tape.both("router", router.outputs, KernelRow("choose, count, sort", tape.size, tape.size, "reduction", 3))
     else:
         tape.both("router", router.outputs, KernelRow("softmax, top-k, normalise", 4, 4, "reduction", 3))
@@ -145,10 +155,14 @@ def _trace_grouped(tape: Tape, grouped: _Grouped) -> None:
     stack = experts * weights * size
     if grouped.stored:
         tape.quantized_matmuls += 1
+    if grouped.dtype == "fp8":
+        cast = KernelRow("cast, plain and transposed", reads=2, writes=2)
+        tape.forward.streams("cast", rows * linear.inputs, cast)
+        tape.backward.streams("cast", rows * linear.outputs, cast)
     if rank:
         tape.forward.on_weights("lora", experts * weights, KernelRow("merge the adapter", size, size))
     # Without grouped_mm, autocast keeps a 16-bit copy of the weights.
-    copy = Bytes(fixed=stack if rank or (tape.weight_size != size and not grouped.stored) else 0)
+    copy = Bytes(fixed=stack if rank or (tape.weight_size > max(size, 2) and not grouped.stored) else 0)
     unpacked = weights * size if tape.setup.storage.unpacking.covers(grouped.stored) else 0
     operands = Bytes(rows * (linear.inputs + linear.outputs) * size, fixed=unpacked)
     weight_gradient = experts * weights * tape.weight_size if tape.setup.trains_weights else 0
@@ -228,9 +242,14 @@ def _merging_gemm(grouped: _Grouped) -> Gemm:
 def _trace_combine(tape: Tape, routing: Routing, hidden: int, size: float, quirks: Quirks) -> None:
     """Each token's rows are weighted and summed."""
     elements = routing.rows_per_token * hidden
-    if tape.kernels.experts == "fused":
-        tape.both("router", elements + routing.senders * hidden, KernelRow("sum", size, access="reduction"))
-        tape.hold(saved=elements * size, live=elements * size, scratch=elements * size)
+    if _hand_written(tape):
+        tape.both(
+            "router",
+            elements + min(routing.senders, routing.rows_per_token) * hidden,
+            KernelRow("sum", size, access="reduction"),
+        )
+        # The routing weights were applied with the activation, so these rows need no saving.
+        tape.hold(live=elements * size, scratch=elements * size)
         return
     # Routing weights are fp32, so the weighted rows are too.
     tape.both("router", elements, KernelRow("unsort", size, size, "strided"))

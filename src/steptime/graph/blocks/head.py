@@ -1,7 +1,7 @@
 """The two ends of a model: the embeddings, and the final norm with the logits that generation samples from."""
 
 from steptime.graph.batch import Batch
-from steptime.graph.blocks.collectives import trace_sum
+from steptime.graph.blocks.collectives import trace_gather, trace_sum
 from steptime.graph.blocks.linear import AUTOCAST
 from steptime.graph.blocks.matmul import product_launches
 from steptime.graph.blocks.norm import trace_norm
@@ -35,7 +35,9 @@ def trace_embedding(tape: Tape, model: Architecture) -> None:
 
 def trace_final_norm(tape: Tape, model: Architecture) -> None:
     """With autocast's copy of the LM head's weight."""
-    trace_norm(tape, model.norm, 1, model.hidden, tape.weight_size)
+    trace_norm(tape, model.norm, tape.setup.parallel.token_share, model.hidden, tape.weight_size)
+    if tape.setup.training:
+        trace_gather(tape, model.hidden)
     if tape.weight_size != tape.size:
         weights = model.vocab * model.hidden
         tape.forward.on_weights("cast", weights, AUTOCAST)

@@ -1,7 +1,7 @@
 """A decoder layer: each block between its norm and its residual add."""
 
 from steptime.graph.blocks.attention import trace_attention
-from steptime.graph.blocks.collectives import trace_sum
+from steptime.graph.blocks.collectives import trace_context_exchange, trace_gather, trace_sum
 from steptime.graph.blocks.experts import trace_experts
 from steptime.graph.blocks.hyper_connection import trace_hyper_connection
 from steptime.graph.blocks.latent_attention import trace_latent_attention
@@ -23,22 +23,30 @@ def trace_layer(model: Architecture, layer: Layer, count: int, setup: PassSetup)
     hidden, residual_in_norm = model.hidden, setup.kernels.residual_in_norm
     blocks = [block for block in (layer.mixer, layer.feed_forward) if block]
     later_norms = layer.norms - len(blocks)
+    own_tokens = setup.parallel.token_share
     for block in blocks:
-        size = trace_norm(tape, model.norm, 1, hidden, tape.weight_size, adds_residual=residual_in_norm)
+        size = trace_norm(tape, model.norm, own_tokens, hidden, tape.weight_size, adds_residual=residual_in_norm)
+        # Routed experts take each rank's own tokens as they are.
+        joins_ranks = not (isinstance(block, Experts) and own_tokens < 1 and setup.parallel.ep > 1 and not block.shared)
+        if joins_ranks:
+            trace_gather(tape, hidden)
+        if layer.mixer and block is layer.mixer:
+            trace_context_exchange(tape, layer.mixer)
         _trace_block(tape, block, model, size)
         for linear in layer.extras.linears if layer.extras and block is blocks[0] else ():
             trace_linears(tape, (linear,), "mixer", tape.size)
-        trace_sum(tape, hidden)
+        if joins_ranks:
+            trace_sum(tape, hidden)
         # Gemma norms each block's output too; any further norms belong to the feed-forward block.
         for _ in range(later_norms if block is blocks[-1] else min(later_norms, 1)):
-            trace_norm(tape, model.norm, 1, hidden, tape.size)
+            trace_norm(tape, model.norm, own_tokens, hidden, tape.size)
             later_norms -= 1
         if model.residual_dropout:
-            trace_dropout(tape, hidden, tape.size)
+            trace_dropout(tape, own_tokens * hidden, tape.size)
         if model.residual_streams > 1:
             trace_hyper_connection(tape, model.residual_streams, hidden)
         elif not residual_in_norm:
-            trace_residual(tape, hidden)
+            trace_residual(tape, own_tokens * hidden)
     return tape
 
 

@@ -36,7 +36,8 @@ def trace_linears(
     # A quantised layer hands back its input's format, even under autocast.
     output_size = input_size if stored else tape.size
     # Until something copies it, every layer saves the same input tensor.
-    unsaved = 0.0 if input_saved else inputs * input_size
+    unsaved = 0.0 if input_saved else inputs * input_size * tape.saved_input_share
+    tape.saved_input_share = 1
     for linear, has_adapter in zip(linears, adapted, strict=True):
         if _trace_base(tape, linear, stored, input_size, output_size, unsaved):
             unsaved = 0.0
@@ -66,6 +67,8 @@ def _trace_base(
     saved_input = 0.0
     if trains:
         saved_input = linear.inputs * size if casts_input else unsaved * size / input_size
+    if setup.matmul == "fp8" and tape.kernels.fp8_casts == "fused":
+        saved_input /= size
     operands = Bytes(linear.inputs * input_size + linear.outputs * output_size, fixed=weight_copy)
     gradient = linear.params * tape.weight_size if trains else 0
     tape.hold(saved=Bytes(saved_input, fixed=saved_weights), live=operands, scratch=operands, gradient=gradient)
@@ -103,6 +106,11 @@ def _trace_weight_copy(tape: Tape, linear: Linear, stored: WeightFormat | None) 
 
 def _trace_fp8_casts(tape: Tape, linear: Linear) -> None:
     """Four kernels over the input and weight, then five over those and the output's gradient, at their mean size."""
+    if tape.kernels.fp8_casts == "fused":
+        both_ways = KernelRow("cast, plain and transposed", reads=2, writes=2)
+        tape.forward.streams("cast", linear.inputs, both_ways)
+        tape.backward.streams("cast", linear.outputs, both_ways)
+        return
     weights = linear.inputs * linear.outputs
     tape.forward.streams("cast", linear.inputs / 2, _FP8_CAST._replace(calls=4), fixed_elements=weights / 2)
     sides = linear.inputs + linear.outputs

@@ -11,6 +11,8 @@ from steptime.spec.architecture import Architecture
 
 # TRL's chunked loss takes this many tokens at a time.
 LOSS_CHUNK_TOKENS = 256
+#: Those that hold all the logits at once.
+WHOLE_LOSSES = ("plain", "in_place")
 # Elementwise kernels between the LM head and the loss: a division, or a division, tanh and product.
 _LOGIT_KERNELS = {"plain": 0, "scaled": 1, "softcap": 3}
 
@@ -23,7 +25,7 @@ class LogitBytes(NamedTuple):
 
 
 class LossPass(NamedTuple):
-    #: plain, chunked or fused.
+    #: plain, in_place, chunked or fused.
     kind: str
     model: Architecture
     #: The kernels for one chunk.
@@ -34,7 +36,7 @@ class LossPass(NamedTuple):
     summing_bytes: float
 
     def chunk_tokens(self, tokens: int) -> int:
-        if self.kind == "plain":
+        if self.kind in WHOLE_LOSSES:
             return tokens
         if self.kind == "chunked":
             return min(tokens, LOSS_CHUNK_TOKENS)
@@ -56,7 +58,7 @@ def trace_loss(model: Architecture, setup: PassSetup, kind: str) -> LossPass:
     tape.forward.tiny("loss", 2)
     each_logit = _trace_cross_entropy(tape, model, kind)
     summing_bytes = 0.0
-    if kind != "plain" and setup.trains_weights:
+    if kind not in WHOLE_LOSSES and setup.trains_weights:
         size = tape.weight_size
         tape.backward.on_weights("lm_head", weights, KernelRow("add the chunk's gradient", 2 * size, size))
         summing_bytes = 2 * weights * size
@@ -77,6 +79,13 @@ def _trace_cross_entropy(tape: Tape, model: Architecture, kind: str) -> LogitByt
         # Chunks overlap by one, so two are live.
         tape.forward.streams("loss", vocab, KernelRow("read twice, write the gradient", 2 * size, size, "reduction"))
         return LogitBytes(2 * size, 2 * size)
+    if kind == "in_place":
+        # Megatron's vocab_parallel_cross_entropy turns one fp32 copy into the softmax, and then into the gradient.
+        widen = KernelRow("widen and subtract the maximum", size, 4)
+        sums = (KernelRow("maximum", size, access="reduction"), KernelRow("exponentiate and sum", 4, 4, "reduction"))
+        tape.forward.streams("loss", vocab, widen, *sums, KernelRow("divide", 4, 4))
+        tape.backward.streams("loss", vocab, KernelRow("scale and narrow", 4, size))
+        return LogitBytes(size + 4, size + 4)
     if tape.kernels.compiled:
         tape.forward.streams("loss", vocab, KernelRow("log-sum-exp", size, access="reduction"))
         tape.backward.streams("loss", vocab, KernelRow("gradient", size, size, "reduction"))

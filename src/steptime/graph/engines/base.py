@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from steptime.graph.batch import Batch
 from steptime.graph.data_parallel import Scheme
-from steptime.graph.graph import HostWork, Memory, Stage
+from steptime.graph.graph import NO_WORK, HostWork, Memory, Ratios, Stage
+from steptime.graph.pipeline import even_chunks
+from steptime.graph.recompute import Recompute
 from steptime.graph.replica import Replica
 from steptime.graph.setup import Kernels, PassSetup
 from steptime.graph.storage import Storage
@@ -31,16 +33,54 @@ class Engine:
     constants: tuple[Constant, ...] = ()
 
 
+class Launching(NamedTuple):
+    """The constants that price a pass over the layers, beyond its kernels."""
+
+    #: For each kernel launched.
+    forward: str
+    backward: str
+    #: As in `Stage`.
+    scaled_by: str | None
+    exposed_by: str
+    #: Further host work in each pass, forward or backward.
+    each_pass: HostWork = NO_WORK
+    ratios: Ratios = ()
+
+
 class TrainEngine(Engine, ABC):
-    """Except in `defaults`, a case comes without its sizes (batch, seq, ...), since one answer serves all sizes."""
+    """One answer serves all sizes, so a case comes without batch, seq and the like, except where it is said."""
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
-        """Values for fields that were not given, where they differ from the field's own default."""
+        """Values for fields that a whole `case` does not give, where they differ from the field's own default."""
         return {}
 
     @abstractmethod
-    def scheme(self, case: Train) -> Scheme:
-        """How replicas share the weights, gradients and optimizer state."""
+    def scheme(self, case: Train, replicas: float) -> Scheme:
+        """How `replicas` GPUs that hold the same weights share them, their gradients and the optimizer's state."""
+
+    def loss(self, case: Train) -> str:
+        """`LossPass.kind`."""
+        return case.loss
+
+    def recompute(self, case: Train) -> Recompute:
+        if case.checkpointing == "selective":
+            return "alternate_matmuls"
+        return "until_saved" if case.checkpointing else "none"
+
+    def chunk_sizes(self, case: Train, architecture: Architecture) -> list[int]:
+        """The layers in each stage of a pipeline."""
+        return even_chunks(architecture.depth, case.pipeline_parallel * case.virtual_stages)
+
+    def launching(self, case: Train, model: Architecture, setup: PassSetup, scheme: Scheme) -> Launching:
+        """`model` is one GPU's share."""
+        prices = ("compiled_dispatch_us",) * 2 if setup.kernels.compiled else ("dispatch_us", "backward_dispatch_us")
+        # Adapters' own small gathers queue on the stream ahead of the next layer's, which then starts late.
+        exposed_by = "adapter_exposed_share" if scheme.adapter_units else "exposed_share"
+        return Launching(prices[0], prices[1], "slowest_gpu_ratio" if case.gpus > 1 else None, exposed_by)
+
+    def launch_flags(self, case: Train, architecture: Architecture) -> list[str]:
+        """The layout and batch of a whole `case`, in the engine's own settings."""
+        return []
 
     @abstractmethod
     def setup(self, case: Train, architecture: Architecture, device: Device, scheme: Scheme) -> PassSetup:

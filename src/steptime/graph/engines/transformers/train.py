@@ -1,6 +1,6 @@
 """Training with transformers and peft in a plain loop, or under Trainer."""
 
-from steptime.graph.data_parallel import Scheme
+from steptime.graph.data_parallel import Scheme, sharded_within
 from steptime.graph.engines.base import Remarks, TrainEngine
 from steptime.graph.engines.transformers.train_notes import assumptions_of, warnings_of
 from steptime.graph.graph import HostWork
@@ -27,8 +27,8 @@ class TransformersTraining(TrainEngine):
             return {}
         return {"attention": "flash" if has_flash(device, PRECISIONS[case.precision].activations) else "eager"}
 
-    def scheme(self, case: Train) -> Scheme:
-        gpus, mode = case.gpus, case.sharding if case.gpus > 1 else "ddp"
+    def scheme(self, case: Train, replicas: float) -> Scheme:
+        gpus, mode = sharded_within(case, replicas), case.sharding.replace("hsdp", "fsdp") if replicas > 1 else "ddp"
         shards_weights, adapted = mode in ("fsdp", "zero3"), case.method != "full"
         # Trainer skips the reduction while it accumulates (no_sync), so FSDP keeps whole gradients. DeepSpeed does not.
         reduces_always = mode in ("zero2", "zero3") or case.offload in ("optimizer", "parameters")
@@ -46,7 +46,9 @@ class TransformersTraining(TrainEngine):
 
     def setup(self, case: Train, architecture: Architecture, device: Device, scheme: Scheme) -> PassSetup:
         formats, quantized = PRECISIONS[case.precision], case.method == "qlora"
-        if case.attention == "flash":
+        if case.pipeline_parallel > 1:
+            raise SteptimeError(f"{self.name} has no pipeline_parallel; use engine megatron, torchtitan or nanotron")
+        if case.attention in ("flash", "flash3"):
             check_flash(device, formats.activations)
         if quantized and case.precision == "fp8":
             raise SteptimeError("qlora multiplies in 16 bits after unpacking its weights; use precision bf16")

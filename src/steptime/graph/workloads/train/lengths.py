@@ -21,10 +21,16 @@ class Lengths(NamedTuple):
     #: Rows hold padding or several samples.
     ragged: bool
 
-    def batch(self, rows: int) -> Batch:
+    def batch(self, rows: int, context_parallel: int) -> Batch:
         # A window of half a sample lets through as many pairs as causal attention within each sample.
         reach = ceil(self.sample / 2) if self.ragged and self.sample < self.row else None
-        return Batch(Sequences(rows, self.row, packed_reach=reach))
+        return split_context(rows, self.row, context_parallel, reach)
+
+
+def split_context(rows: int, length: int, ranks: int, packed_reach: int | None = None) -> Batch:
+    """One rank's part. It has an early and a late piece of each row, which see as many keys as a middle one."""
+    own = ceil(length / ranks)
+    return Batch(Sequences(rows, own, (length - own) // 2, packed_reach=packed_reach))
 
 
 def lengths_of(case: Train) -> Lengths:
@@ -35,6 +41,6 @@ def lengths_of(case: Train) -> Lengths:
         return Lengths(case.seq, case.seq, mean, ragged=True)
     # A batch is padded to its longest sample, and GPUs that step together wait for the longest of all.
     # The expected maximum of normal draws is Blom's (1958) approximation.
-    draws = min(case.batch * case.gpus, 10**9)
+    draws = min(case.batch * case.data_parallel, 10**9)
     longest = mean * (1 + LENGTH_SPREAD * NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25)))
     return Lengths(min(case.seq, ceil(longest)), mean, mean, ragged=case.batch > 1)

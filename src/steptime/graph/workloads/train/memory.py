@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from steptime.graph.batch import Batch
-from steptime.graph.blocks.loss import evaluation_logit_bytes
+from steptime.graph.blocks.loss import WHOLE_LOSSES, LogitBytes, evaluation_logit_bytes
 from steptime.graph.graph import Memory
 from steptime.graph.passes import TrainingPass, inference_pass
+from steptime.graph.workloads.train.lengths import split_context
 from steptime.graph.workloads.train.run import TrainingRun
 from steptime.spec.case import Train
 
@@ -26,23 +27,22 @@ class Moment(NamedTuple):
         return self.gradients + self.activations + self.logits + self.buffers + self.weights + self.optimizer
 
 
-def saved_in_layers(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch) -> float:
-    """What the layers keep from the forward pass: with checkpointing, only each one's input."""
-    return run.model.depth * _residual_bytes(run, batch) if case.checkpointing else traced.saved.at(batch)
-
-
 def peak_memory(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch) -> Memory:
     """In the steady state, when the optimizer's state exists. `batch` has the longest sequences."""
-    scheme, saved = run.scheme, saved_in_layers(case, run, traced, batch)
+    scheme, saved = run.scheme, traced.saved.at(batch)
     update = run.update if case.phase == "step" else run.update._replace(state_bytes=0, paged_bytes=0, host_bytes=0)
     # Offload keeps about one layer's tensors in flight.
-    kept = saved / run.model.depth if case.offload == "activations" else saved
+    kept = saved / max(run.model.depth, 1) if case.offload == "activations" else saved
     moments = list(_in_passes(case, run, traced, batch, kept))
+    if run.in_flight > 1:
+        # Later micro-batches wait in the pipeline throughout.
+        waiting = (run.in_flight - 1) * kept
+        moments = [moment._replace(activations=moment.activations + waiting) for moment in moments]
     if case.phase == "step":
-        reduced = _gradient_bytes(case, run) / (run.parallel.dp if scheme.gathers else scheme.gradient_shards)
+        reduced = _gradient_bytes(case, run) / (scheme.optimizer_shards if scheme.gathers else scheme.gradient_shards)
         moments.append(Moment("in the optimizer step", gradients=reduced, optimizer=update.scratch_bytes))
     if case.eval_batch:
-        moments.append(_evaluating(run, traced, Batch.of(case.eval_batch, case.seq)))
+        moments.append(_evaluating(run, traced, split_context(case.eval_batch, case.seq, case.context_parallel)))
     peak = max(moments, key=Moment.total)
     shard = run.weights.weight_bytes / scheme.weight_shards
     parts = {
@@ -53,18 +53,19 @@ def peak_memory(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batc
         "logits": peak.logits,
         "buffers": peak.buffers + run.buffer_bytes,
     }
-    on_host = {"parameters": shard, "activations": saved}.get(case.offload, 0) + update.host_bytes
+    on_host = {"parameters": shard, "activations": saved * run.in_flight}.get(case.offload, 0) + update.host_bytes
     host_bytes = on_host * (case.gpus // case.node_count)
-    return Memory({part: size for part, size in parts.items() if size}, peak.when, host_bytes, update.paged_bytes)
+    when = f"{peak.when} of pipeline stage {run.pipeline_rank + 1}" if case.pipeline_parallel > 1 else peak.when
+    return Memory({part: size for part, size in parts.items() if size}, when, host_bytes, update.paged_bytes)
 
 
 def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch, kept: float) -> Iterator[Moment]:
     model, scheme, setup = run.model, run.scheme, traced.setup
     outer = run.weights.outer.weight_bytes if scheme.gathers else 0
     gradients = _gradient_bytes(case, run) / scheme.gradient_shards
-    earlier = gradients if case.micro_steps > 1 else 0
+    earlier = gradients if case.micro_steps > 1 or scheme.flat_buffers else 0
     at_loss = kept + traced.ends_saved.at(batch) + _residual_bytes(run, batch)
-    logits = traced.loss.held_bytes(batch.tokens)
+    logits = traced.loss.held_bytes(batch.tokens) if run.has_head else LogitBytes(0, 0)
     cached_casts = 0.0
     if case.checkpointing and not scheme.gathers:
         # Checkpointing drops autocast's copies of the weights from the graph, but its cache keeps them until the loss.
@@ -74,9 +75,10 @@ def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch
         return
     yield Moment("in the loss", earlier, at_loss, logits.backward, outer)
 
-    table = model.vocab * model.hidden * setup.weight_size if setup.trains_weights else 0
-    if table:
-        logit_gradient = batch.tokens * model.vocab * setup.size if run.loss == "plain" else 0
+    has_table = run.has_head or run.pipeline_rank == 0
+    table = model.vocab * model.hidden * setup.weight_size if setup.trains_weights and has_table else 0
+    if table and run.has_head:
+        logit_gradient = batch.tokens * model.vocab * setup.size if run.loss in WHOLE_LOSSES else 0
         yield Moment("in the LM head's backward pass", earlier + table, at_loss, logit_gradient, outer)
     yield from _in_layers(case, run, traced, batch, kept, Moment("", gradients=earlier, buffers=outer), table)
     # The embedding's new gradient is whole, and so is each tensor that it then goes into or comes from.
@@ -111,9 +113,13 @@ def _in_layers(
         working = streams + (
             footprint.backward_peak.at(batch) if adds_in_place else footprint.growing_peak_bytes(batch)
         )
-        others = kept if case.checkpointing or case.offload == "activations" else kept - footprint.saved.at(batch)
+        others = (
+            kept
+            if run.recompute not in ("none", "attention") or case.offload == "activations"
+            else kept - footprint.saved.at(batch)
+        )
         yield Moment("early in the backward pass", at_start, others + working, buffers=before.buffers + 2 * gathered)
-        done = gradients * (1 - unit.trainable_params / weights.trainable_params) + unfinished
+        done = gradients * (1 - unit.trainable_params / (weights.trainable_params or 1)) + unfinished
         yield Moment(
             "late in the backward pass",
             gradients=at_start if before.gradients else max(done, 0),
@@ -138,7 +144,7 @@ def _evaluating(run: TrainingRun, traced: TrainingPass, batch: Batch) -> Moment:
 
 
 def _residual_bytes(run: TrainingRun, batch: Batch) -> float:
-    return batch.tokens * run.model.hidden * run.setup.weight_size
+    return batch.tokens * run.model.hidden * run.setup.weight_size * run.parallel.token_share
 
 
 def _gradient_bytes(case: Train, run: TrainingRun) -> float:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from steptime.graph.batch import Batch
 from steptime.graph.data_parallel import Transfers
 from steptime.graph.graph import HostWork, Launch, Ramp, Stage
-from steptime.graph.launches import Launches
+from steptime.graph.launches import Launches, Program
 from steptime.graph.passes import TrainingPass
-from steptime.graph.workloads.train.memory import saved_in_layers
 from steptime.graph.workloads.train.run import TrainingRun
 from steptime.ops.stream import Stream
 from steptime.spec.case import Train
@@ -18,29 +17,27 @@ _CROWDED = (
     "Weights, gradients and optimizer state nearly fill each GPU, and on this host FSDP then loses time in every step"
     " freeing the allocator's cache. More GPUs avoid that."
 )
+_NO_LAUNCHES = Launches.of(())
 
 
 class _MicroStep(NamedTuple):
-    case: Train
     run: TrainingRun
     traced: TrainingPass
     batch: Batch
     transfers: Transfers
+    repeats: int
     #: The layers' forward kernels, as `TrainingPass` splits them.
     replayed: Launches
-    tail: Launches
+    skipped: Launches
     loss_chunks: int
 
 
 def step_stages(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch, device: Device) -> list[Stage]:
+    """Of the busiest rank."""
     transfers = run.transfers
     if case.offload == "activations":
-        transfers = transfers.with_host_copies(saved_in_layers(case, run, traced, batch), run.model.depth)
-    chunks = ceil(batch.tokens / traced.loss.chunk_tokens(batch.tokens))
-    step = _MicroStep(case, run, traced, batch, transfers, traced.replayed.over(batch), traced.tail.over(batch), chunks)
-    stages = _forward(step)
-    if case.phase != "forward":
-        stages += _backward(step)
+        transfers = transfers.with_host_copies(traced.saved.at(batch), max(run.model.depth, 1))
+    stages = _passes(case, _micro_step(run, traced, batch, transfers, case.micro_steps))
     if case.phase == "step":
         stages.append(run.update.stage)
         if transfers.each_step:
@@ -50,48 +47,84 @@ def step_stages(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batc
     return stages
 
 
+def pipeline_stages(case: Train, rest: TrainingRun, traced: TrainingPass, batch: Batch) -> list[Stage]:
+    """What the busiest rank waits for: the first micro-batch on its way in, and the last on its way out.
+
+    Between them they pass every other rank once in each direction, or with interleaving one chunk of each
+    (Narayanan et al. 2021, section 2.2).
+    """
+    parallel, chunks = rest.parallel, case.virtual_stages
+    passing = _passes(case, _micro_step(rest, traced, batch, Transfers(), repeats=1))
+    bubble = [stage._replace(name="bubble", repeats=stage.repeats / chunks) for stage in passing]
+    # Tensor-parallel ranks each send their share of the residual stream.
+    message_bytes = batch.tokens * rest.model.hidden * rest.setup.weight_size / parallel.tp
+    send = parallel.collective("pp", "send", message_bytes)._replace(
+        exposed_by="pp_exposed_share" if chunks > 1 else None
+    )
+    sends = (1 if case.phase == "forward" else 2) * (case.micro_steps * chunks + parallel.pp - 1)
+    return [*bubble, Stage("communication", (Launch(send, "pp send"),), sends)]
+
+
+def _micro_step(run: TrainingRun, traced: TrainingPass, batch: Batch, transfers: Transfers, repeats: int) -> _MicroStep:
+    chunks = ceil(batch.tokens / traced.loss.chunk_tokens(batch.tokens))
+    replayed = _NO_LAUNCHES if run.recompute == "none" else traced.replayed.over(batch)
+    return _MicroStep(run, traced, batch, transfers, repeats, replayed, traced.skipped.over(batch), chunks)
+
+
+def _passes(case: Train, step: _MicroStep) -> list[Stage]:
+    return _forward(step) if case.phase == "forward" else _forward(step) + _backward(step)
+
+
 def _forward(step: _MicroStep) -> list[Stage]:
-    traced, transfers, repeats = step.traced, step.transfers, step.case.micro_steps
-    dispatch = "compiled_dispatch_us" if traced.setup.kernels.compiled else "dispatch_us"
-    layers = step.replayed + step.tail
-    queued = {dispatch: layers.calls, **_gathering(transfers, passes=1)}
-    loss = traced.loss.forward.tokenwise(step.batch.tokens / step.loss_chunks, step.loss_chunks)
-    ends = traced.ends_forward.over(step.batch) + loss
+    run, transfers, repeats = step.run, step.transfers, step.repeats
+    dispatch, layers = run.launching.forward, step.replayed + step.skipped
+    queued = {dispatch: layers.calls, **run.launching.each_pass, **_gathering(transfers, passes=1)}
     stages = [Stage("communication", transfers.each_micro_step, repeats)] if transfers.each_micro_step else []
-    return [
-        *stages,
-        _over_layers(step, "forward", layers, repeats, queued, transfers.forward, step.run.between_micro_steps),
-        Stage("loss", ends, repeats, {dispatch: ends.calls}),
-    ]
+    stage = _over_layers(run, "forward", layers, repeats, queued, transfers.forward, run.between_micro_steps)
+    if transfers.first_forward:
+        stages.append(stage._replace(repeats=1, overlapped=transfers.forward + transfers.first_forward))
+        stage = stage._replace(repeats=repeats - 1)
+    stages.append(stage)
+    if run.has_head:
+        stages.append(_at_the_ends(step, step.traced.ends_forward, step.traced.loss.forward, dispatch))
+    return stages
 
 
 def _backward(step: _MicroStep) -> list[Stage]:
     """The last is the final micro-step's pass over the layers."""
-    traced, transfers, repeats = step.traced, step.transfers, step.case.micro_steps
-    compiled, layers = traced.setup.kernels.compiled, traced.backward.over(step.batch)
-    dispatch = "compiled_dispatch_us" if compiled else "backward_dispatch_us"
-    loss = traced.loss.backward.tokenwise(step.batch.tokens / step.loss_chunks, step.loss_chunks)
-    ends = traced.ends_backward.over(step.batch) + loss
-    stages = [Stage("loss", ends, repeats, {dispatch: ends.calls})]
-    queued = {dispatch: layers.calls, **_gathering(transfers, passes=2 if step.case.checkpointing else 1)}
-    if step.case.checkpointing:
-        replay = "compiled_dispatch_us" if compiled else "dispatch_us"
-        queued[replay] = queued.get(replay, 0) + step.replayed.calls + step.tail.calls
+    run, traced, transfers, repeats = step.run, step.traced, step.transfers, step.repeats
+    launching, layers = run.launching, traced.backward.over(step.batch)
+    stages = (
+        [_at_the_ends(step, traced.ends_backward, traced.loss.backward, launching.backward)] if run.has_head else []
+    )
+    queued = {launching.backward: layers.calls, **launching.each_pass}
+    queued |= _gathering(transfers, passes=1 if run.recompute == "none" else 2)
+    if run.recompute != "none":
+        queued[launching.forward] = queued.get(launching.forward, 0) + step.replayed.calls
         layers = step.replayed + layers
-        stages.append(Stage("backward", step.tail, repeats, scaled_by="replay_tail_share"))
-    if repeats > 1:
-        stages.append(Stage("backward", (_accumulation(step.run),), repeats - 1))
-    reductions = repeats if step.run.scheme.reduces_always else 1
+    if run.recompute == "until_saved":
+        # A reentrant checkpoint does not stop there. Which kind runs depends on the host's software.
+        queued[launching.forward] += step.skipped.calls
+        stages.append(Stage("backward", step.skipped, repeats, scaled_by="replay_tail_share"))
+    # With one buffer and no gradients of autograd's own, each matmul adds to the sum itself.
+    if repeats > 1 and run.weights.trainable_tensors and (run.scheme.narrow_gradients or not run.scheme.flat_buffers):
+        stages.append(Stage("backward", (_accumulation(run),), repeats - 1))
+    reductions = repeats if run.scheme.reduces_always else 1
     if transfers.each_reduction:
         stages.append(Stage("communication", transfers.each_reduction, reductions))
     if repeats > reductions:
-        stages.append(_over_layers(step, "backward", layers, repeats - reductions, queued, transfers.backward, {}))
-    stages.append(_over_layers(step, "backward", layers, reductions, queued, transfers.backward + transfers.reduce, {}))
+        stages.append(_over_layers(run, "backward", layers, repeats - reductions, queued, transfers.backward, {}))
+    stages.append(_over_layers(run, "backward", layers, reductions, queued, transfers.backward + transfers.reduce, {}))
     return stages
 
 
+def _at_the_ends(step: _MicroStep, ends: Program, loss: Program, dispatch: str) -> Stage:
+    launches = ends.over(step.batch) + loss.tokenwise(step.batch.tokens / step.loss_chunks, step.loss_chunks)
+    return Stage("loss", launches, step.repeats, {dispatch: launches.calls}, ratios=step.run.launching.ratios)
+
+
 def _over_layers(
-    step: _MicroStep,
+    run: TrainingRun,
     name: str,
     launches: Launches,
     repeats: int,
@@ -99,10 +132,10 @@ def _over_layers(
     overlapped: tuple[Launch, ...],
     blocking: HostWork,
 ) -> Stage:
-    # Adapters' own small gathers queue on the stream ahead of the next layer's, which then starts late.
-    exposed_by = "adapter_exposed_share" if step.run.scheme.adapter_units else "exposed_share"
-    scaled_by = "slowest_gpu_ratio" if step.case.gpus > 1 else None
-    return Stage(name, launches, repeats, queued, blocking, overlapped, exposed_by, scaled_by)
+    how = run.launching
+    return Stage(
+        name, launches, repeats, queued, blocking, overlapped, how.exposed_by, how.scaled_by, ratios=how.ratios
+    )
 
 
 def _gathering(transfers: Transfers, passes: int) -> dict[str, float]:

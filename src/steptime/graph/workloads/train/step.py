@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from steptime.graph.batch import Batch
 from steptime.graph.flops import matmul_params, mixing_flops
 from steptime.graph.graph import Graph
-from steptime.graph.weights import Weights
-from steptime.graph.workloads.train.lengths import LENGTH_SPREAD, lengths_of
+from steptime.graph.workloads.train.lengths import LENGTH_SPREAD, lengths_of, split_context
 from steptime.graph.workloads.train.memory import peak_memory
 from steptime.graph.workloads.train.run import training_run
-from steptime.graph.workloads.train.stages import step_stages
+from steptime.graph.workloads.train.stages import pipeline_stages, step_stages
 from steptime.graph.workloads.train.vision import with_images
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
@@ -19,13 +17,20 @@ from steptime.spec.device import Device
 def lower_train(case: Train, architecture: Architecture, device: Device) -> Graph:
     run, lengths = training_run(case, architecture, device), lengths_of(case)
     # Work follows a typical row; memory follows the longest that the cap allows.
-    typical = lengths.batch(case.batch)
-    longest = typical if lengths.row == case.seq else Batch.of(case.batch, case.seq)
+    typical = lengths.batch(case.batch, case.context_parallel)
+    longest = typical if lengths.row == case.seq else split_context(case.batch, case.seq, case.context_parallel)
     tokens = case.batch * run.parallel.dp * case.micro_steps * lengths.real
+    stages = step_stages(case, run, run.pass_over(lengths.row, masked=lengths.ragged), typical, device)
+    memory = peak_memory(case, run, run.pass_over(case.seq, masked=lengths.ragged), longest)
+    if rest := run.rest_of_pipeline:
+        stages = [*pipeline_stages(case, rest, rest.pass_over(lengths.row, masked=lengths.ragged), typical), *stages]
+    for rank in run.other_ranks:
+        other = peak_memory(case, rank, rank.pass_over(case.seq, masked=lengths.ragged), longest)
+        memory = other if other.peak_bytes > memory.peak_bytes else memory
     graph = Graph(
-        stages=step_stages(case, run, run.pass_over(lengths.row, masked=lengths.ragged), typical, device),
-        memory=peak_memory(case, run, run.pass_over(case.seq, masked=lengths.ragged), longest),
-        model_flops=tokens * _flops_per_token(case, architecture, run.weights, lengths.sample),
+        stages=stages,
+        memory=memory,
+        model_flops=tokens * _flops_per_token(case, architecture, run.trainable_params, lengths.sample),
         tokens=tokens,
         assumptions=(*run.remarks.assumptions, *_length_assumptions(case)),
         warnings=(*architecture.approximations, *run.remarks.warnings),
@@ -33,19 +38,19 @@ def lower_train(case: Train, architecture: Architecture, device: Device) -> Grap
     return with_images(graph, case, architecture, run.setup, run.parallel.dp)
 
 
-def _flops_per_token(case: Train, architecture: Architecture, weights: Weights, sample_len: float) -> float:
+def _flops_per_token(case: Train, architecture: Architecture, trainable_params: float, sample_len: float) -> float:
     """A frozen weight needs no gradient, so its backward pass is one matmul and not two."""
     frozen = 2 * matmul_params(architecture)
     trained = mixing_flops(architecture, sample_len, sample_len) / sample_len
     if case.method == "full":
         frozen, trained = 0, trained + frozen
     else:
-        trained += 2 * weights.trainable_params
+        trained += 2 * trainable_params
     return frozen + trained if case.phase == "forward" else 2 * frozen + 3 * trained
 
 
 def _length_assumptions(case: Train) -> Iterator[str]:
-    if case.mean_seq and not case.packing and case.batch * case.gpus > 1:
+    if case.mean_seq and not case.packing and case.batch * case.data_parallel > 1:
         yield f"Rows are padded to the longest sample; lengths vary by {LENGTH_SPREAD:.0%} of their mean."
     if case.samples and not case.mean_seq:
         yield "Every sample is seq tokens long; give mean_seq if they are shorter."

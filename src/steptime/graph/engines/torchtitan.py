@@ -1,0 +1,83 @@
+"""torchtitan: PyTorch's own FSDP2, DTensor and pipelining, with each layer compiled by itself."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from steptime.graph.data_parallel import Scheme, sharded_within
+from steptime.graph.engines.pretraining import PretrainingEngine, pretraining_constants
+from steptime.graph.parallel import Parallelism
+from steptime.graph.setup import Kernels, has_flash, prefers_cudnn
+from steptime.spec.architecture import Architecture
+from steptime.spec.case import Train
+from steptime.spec.device import Device
+from steptime.spec.dtypes import PRECISIONS
+
+
+class Torchtitan(PretrainingEngine):
+    name = "torchtitan"
+    constants = pretraining_constants(name, dispatch_us=20)
+    supported = (
+        ("sharding", ("fsdp", "hsdp", "ddp")),
+        ("method", ("full", "lora")),
+        ("offload", ("none", "parameters")),
+        ("optimizer", ("adamw-fused", "adamw")),
+    )
+
+    def scheme(self, case: Train, replicas: float) -> Scheme:
+        """FSDP2 keeps fp32 shards, gathers them in 16 bits, and reduces their gradients in fp32."""
+        shards = 1 if case.sharding == "ddp" else sharded_within(case, replicas)
+        if shards == 1:
+            return Scheme(1, 1, 1, gathers=case.offload == "parameters", reduces_always=False, gradient_size=4)
+        if case.pipeline_parallel > 1:
+            # A pipeline gathers once a step, and reduces only after its last micro-batch (reshard_after_forward).
+            return Scheme(1, 1, shards, gathers=False, reduces_always=False, gradient_size=4, flat_buffers="overlapped")
+        return Scheme(shards, shards, shards, gathers=True, reduces_always=True, gradient_size=4, casts_weights=True)
+
+    def kernels(self, case: Train, device: Device) -> Kernels:
+        dtype = PRECISIONS[case.precision].activations
+        kernels = Kernels(
+            # nn.RMSNorm is one kernel.
+            norm="fused",
+            attention=case.attention,
+            has_flash=has_flash(device, dtype),
+            prefers_cudnn=prefers_cudnn(device, dtype),
+            experts="permuted",
+            # Async TP needs the compiler.
+            overlapped_axes=("tp",) if case.compile and case.sequence_parallel else (),
+            bookkeeping=2,
+        )
+        return kernels.under_compile() if case.compile else kernels
+
+    def assumptions(self, case: Train, parallel: Parallelism) -> Iterator[str]:
+        if case.checkpointing == "selective":
+            yield "Selective checkpointing keeps the outputs of attention and of every other matmul."
+        if case.compile and parallel.sequence_parallel:
+            yield "Tensor parallelism's transfers overlap its matmuls (async TP)."
+
+    def launch_flags(self, case: Train, architecture: Architecture) -> list[str]:
+        """Release 0.4 takes a Python recipe and no flags, so these are the keys of its config."""
+        holders = case.data_parallel * case.context_parallel
+        shards = 1 if case.sharding == "ddp" else round(sharded_within(case, holders))
+        shard_degree, tokens = max(shards // case.context_parallel, 1), case.batch * case.seq
+        settings: dict[str, object] = {
+            "parallelism.data_parallel_shard_degree": shard_degree,
+            "parallelism.data_parallel_replicate_degree": case.data_parallel // shard_degree,
+            "parallelism.tensor_parallel_degree": case.tensor_parallel,
+            "parallelism.context_parallel_degree": case.context_parallel,
+            "parallelism.pipeline_parallel_degree": case.pipeline_parallel,
+            "parallelism.expert_parallel_degree": case.expert_parallel,
+            "training.max_context_length": case.seq,
+            "training.num_tokens_per_microbatch_per_dp_rank": tokens,
+            "training.num_tokens_per_train_step": tokens * case.accumulation * case.data_parallel,
+        }
+        if case.pipeline_parallel > 1:
+            settings["parallelism.num_pp_microbatches"] = case.accumulation
+        if case.virtual_stages > 1:
+            # Its embedding and its head each count as a layer.
+            stages = case.pipeline_parallel * case.virtual_stages
+            settings["parallelism.pipeline_parallel_schedule"] = "Interleaved1F1B"
+            settings["parallelism.pipeline_parallel_layers_per_stage"] = ceil((architecture.depth + 2) / stages)
+        return [f"{key}={value}" for key, value in settings.items()]
+
+
+ENGINE = Torchtitan()

@@ -1,0 +1,58 @@
+"""Activation checkpointing: which of a layer's kernels run again in the backward pass, and what it keeps meanwhile."""
+
+from typing import Literal, NamedTuple
+
+from steptime.graph.footprint import Bytes
+from steptime.graph.launches import Deferred, Recorded
+from steptime.graph.tape import Tape
+from steptime.ops.gemm import Gemm
+
+#: until_saved: torch's non-reentrant checkpoint, which stops at the last saved tensor. whole: the entire layer.
+#: attention: only the scores (Korthikanti et al. 2022, section 5). alternate_matmuls: torchtitan's policy.
+Recompute = Literal["none", "until_saved", "whole", "attention", "alternate_matmuls"]
+
+
+class Checkpoint(NamedTuple):
+    """One tape's forward kernels, split by whether they run again."""
+
+    replayed: list[Recorded]
+    skipped: list[Recorded]
+    kept: Bytes
+
+
+def checkpoint(tape: Tape, policy: Recompute, input_bytes: Bytes) -> Checkpoint:
+    records, saved = tape.forward.records, tape.footprint.saved
+    match policy:
+        case "none":
+            return Checkpoint([], records, saved)
+        case "until_saved":
+            return Checkpoint(records[: tape.replayed], records[tape.replayed :], input_bytes)
+        case "whole":
+            return Checkpoint(records, [], input_bytes)
+        case "attention":
+            scores = [record for record in records if _mixes_tokens(record)]
+            others = [record for record in records if not _mixes_tokens(record)]
+            return Checkpoint(scores, others, Bytes(saved.token, fixed=saved.fixed))
+        case "alternate_matmuls":
+            return _alternate_matmuls(tape, input_bytes)
+
+
+def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> Checkpoint:
+    """Keeps the output of attention, of every other matmul, and of the sums between GPUs. All else runs again."""
+    replayed, skipped = [], []
+    kept_values, matmuls, after_attention = 0.0, 0, False
+    for record in tape.forward.records:
+        keeps = _mixes_tokens(record) or record.role in ("reduce_scatter", "all_reduce", "all_to_all")
+        if isinstance(gemm := record.work, Gemm):
+            keeps, matmuls = matmuls % 2 == 0, matmuls + 1
+            # Attention's output is the next matmul's input.
+            kept_values += (gemm.n if keeps else 0) + (gemm.k if after_attention else 0)
+            after_attention = False
+        after_attention = after_attention or _mixes_tokens(record)
+        (skipped if keeps else replayed).append(record)
+    sums = 2 if tape.setup.parallel.tp > 1 else 0
+    return Checkpoint(replayed, skipped, input_bytes * (1 + sums) + Bytes(kept_values * tape.size))
+
+
+def _mixes_tokens(record: Recorded) -> bool:
+    return isinstance(record.work, Deferred) and not record.work.by_tokens
