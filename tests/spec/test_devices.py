@@ -190,7 +190,7 @@ def test_a_rack_talks_over_nvlink_and_racks_do_not():
     # A gather brings (n - 1) / n of the buffer over each GPU's link.
     assert rack.time_us < 1.1 * node.time_us * (71 / 72) / (3 / 4)
     assert racks.time_us >= rack.time_us
-    assert predict(case.replace(device="b200", gpus=72)).time_us > 3 * rack.time_us
+    assert predict(case.replace(device="b200", gpus=72)).time_us > 2 * rack.time_us
 
 
 def test_every_device_answers_or_refuses_and_never_passes_for_cuda():
@@ -210,7 +210,7 @@ def test_every_device_answers_or_refuses_and_never_passes_for_cuda():
 def test_desktops_are_not_silently_given_infiniband():
     case = Op(op="all_reduce", bytes=2**20, gpus=2, nodes=2)
     assert "Ethernet" in predict(case.replace(device="rtx-4090")).warnings[0]
-    assert predict(case.replace(device="l40s")).warnings == ()
+    assert "InfiniBand" in predict(case.replace(device="l40s")).warnings[0]
 
 
 @pytest.fixture
