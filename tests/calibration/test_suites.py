@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from steptime import Generate, Result, Train, calibrate, predict
+from steptime import Generate, Op, Result, Train, calibrate, predict
 from steptime.calibration.fit import fit_profile
 from steptime.calibration.scoreboard import score_suite
 from steptime.calibration.suite import PublicRun, PublicSource, PublicSuite, PublicTable, fit_suite, rows_to_fit
@@ -26,8 +26,8 @@ def engine_constant(monkeypatch):
     monkeypatch.setitem(DECLARED, PAUSE, DECLARED[PAUSE]._replace(scope="engine"))
 
 
-def steps(host, pause_us, device="l40s"):
-    cases = [STEP.replace(host=host, device=device, batch=b, seq=s) for b, s in product((1, 2, 4), (64, 256))]
+def steps(host, pause_us):
+    cases = [STEP.replace(host=host, batch=b, seq=s) for b, s in product((1, 2, 4), (64, 256))]
     answers = predict_cases(cases, Profile(Fit(engine={PAUSE: pause_us}), (BASE,)))
     return [Result(case, "imported", metrics={"step_ms": a.step_ms}) for case, a in zip(cases, answers, strict=True)]
 
@@ -65,6 +65,14 @@ def test_a_layer_leaves_the_hosts_of_the_base_as_they_were(tmp_path):
     rows = {"again": steps("nvidia", 50e3)}
     fit = fit_suite(PublicSuite([]), rows, (BASE,)).profile.own
     assert fit.devices["l40s"].hosts == {"nvidia": {}}
+
+
+def test_a_suite_can_free_a_constant_of_one_device():
+    cases = [Op(op="gemm", m=1, n=n, k=8192, device=name, host="lab") for n in (8192, 16384) for name in ("l4", "l40s")]
+    slow = {"lab": [Result(case, "imported", metrics={"time_us": 1.2 * predict(case).time_us}) for case in cases]}
+    suite = PublicSuite([PublicSource("lab", [], typical=True)], device=["l4.dram_efficiency"])
+    devices = fit_suite(suite, slow, (BASE,)).profile.own.devices
+    assert (list(devices["l4"].constants), devices["l40s"].constants) == (["dram_efficiency"], {})
 
 
 def test_a_fresh_profile_carries_engine_values_to_other_hosts(tmp_path):

@@ -31,6 +31,7 @@ _LEAST_EFFECT = 2e-3
 class Freedom(NamedTuple):
     """Which constants a fit may move. Names may hold wildcards, as in `gemm_*`."""
 
+    #: On every device, or on one, as in `a10g.dram_efficiency`.
     device: Collection[str] = ("*",)
     #: Engine constants whose shared value is fitted. Of the others, a host can only get a value of its own.
     engine: Collection[str] = ()
@@ -134,7 +135,8 @@ def _free_slot(name: str, key: SeriesKey, freedom: Freedom) -> ConstantSlot | No
     if _matches(name, freedom.pinned):
         return None
     if DECLARED[name].scope == "device":
-        return ConstantSlot(key.device.name, None, name) if _matches(name, freedom.device) else None
+        is_free = _matches(name, freedom.device) or _matches(f"{key.device.name}.{name}", freedom.device)
+        return ConstantSlot(key.device.name, None, name) if is_free else None
     if key.host in freedom.typical_hosts:
         return ConstantSlot(None, None, name) if _is_shared(name, freedom) else None
     if key.host in freedom.settled_hosts and not _is_shared(name, freedom):
