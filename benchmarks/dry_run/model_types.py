@@ -1,6 +1,6 @@
 """How many of transformers' decoder-only causal-LM types get an answer, at their default sizes.
 
-python benchmarks/dry_run_coverage.py [TYPE ...]
+python benchmarks/dry_run/model_types.py [TYPE ...]
 """
 
 import sys
@@ -29,7 +29,7 @@ def route(model_type: str, folder: Path) -> tuple[str, str]:
         return "none", f"transformers cannot make its default config: {error}"
     path = folder / f"{model_type}.json"
     path.write_text(text, encoding="utf-8")
-    (result,) = steptime.predict_cases([steptime.Train(model=str(path), device="h100-sxm", seq=512)])
+    (result,) = steptime.predict_cases([steptime.Train(model=str(path), device="h100-sxm", seq=128)])
     if result.status == "error":
         return "none", result.message.replace(str(path), model_type)
     return str(result.tags.get("route", "graph")), f"{result.params / 1e9:.2f}B, {result.step_ms:,.0f} ms"
