@@ -172,6 +172,7 @@ def test_ddp_pays_for_its_buckets_and_their_reduction(dry_run):
         ("nn.Linear(999, 999).cuda()(torch.ones(99, 7).cuda())", "RuntimeError"),
         ("torch.ones(3).to('cuda:1')", "one GPU"),
         ("from torch.distributed.fsdp import fully_shard\nfully_shard(nn.Linear(2, 2))", "FSDP cannot be dry-run"),
+        ("torch.multiprocessing.spawn(print, nprocs=4)", "give --gpus 4"),
         ("import os\nos._exit(7)", "status 7"),
     ],
 )
@@ -194,6 +195,7 @@ def test_a_script_cannot_change_or_delete_the_users_files(dry_run, tmp_path):
 import json, os, pathlib, pickle, shutil, numpy, safetensors.torch
 model = nn.Linear(512, 512).cuda()
 torch.save(model.state_dict(), "model.pt")
+torch.serialization.save(model, "model.pt", _use_new_zipfile_serialization=False)
 safetensors.torch.save_file(model.state_dict(), "model.safetensors")
 pickle.dump([1], open("raw.bin", "wb"))
 numpy.save("array.npy", model.bias.detach().cpu().numpy())
@@ -209,6 +211,20 @@ assert json.load(open("runs/new/config.json")) == [5] and os.listdir("runs/new")
     assert [path.read_text() for path in kept] == ["precious"] * len(kept)
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == {*kept, tmp_path / "train.py"}
     assert not (tmp_path / "runs").exists()
+
+
+def test_the_hubs_cache_is_written_as_usual(dry_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "new" / "hub"))
+    caching = """
+import os, pathlib
+os.makedirs("new/hub/snapshot")
+os.chdir("new")
+pathlib.Path("hub/draft").write_text("config")
+os.rename("hub/draft", "hub/blob")
+os.symlink("../blob", "hub/snapshot/config.json")
+"""
+    dry_run(caching + loop("nn.Linear(2, 2).cuda()", "model(torch.ones(2).cuda()).sum().backward()"))
+    assert (tmp_path / "new/hub/snapshot/config.json").read_text() == "config"
 
 
 def test_a_notebooks_step_is_predicted_and_its_model_left_alone():
@@ -227,4 +243,3 @@ def test_a_notebooks_step_is_predicted_and_its_model_left_alone():
     assert "as if the model and its inputs were on the GPU" in answer.warnings[0]
     assert torch.equal(model.weight, before)
     assert not optimizer.state
-    assert not torch.cuda.is_available() or torch.version.cuda

@@ -53,11 +53,11 @@ def diagnose(
     if path and is_chrome_trace(text):
         return _from_trace(text, path, from_config, fields, constants)
     if from_config or (text and '"step_ms"' not in text and '"log_history"' not in text):
-        read_config(from_config or str(source))
+        read_config(os.fspath(from_config or str(source)))
         raise SteptimeError("a config does not say how fast it ran; give the time of one step with --step-ms")
     if path and is_file:
         return _from_results(read_file(path)[0], str(path), fields, constants)
-    return _from_store(Store(store), source and os.fspath(source), fields, constants)
+    return _from_store(Store(store), os.fspath(source) if source else None, fields, constants)
 
 
 def _from_store(store: Store, run: str | None, fields: dict[str, object], profile: Profile) -> Diagnosis:

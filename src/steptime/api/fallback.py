@@ -29,7 +29,7 @@ def by_dry_run(case: Case, profile: Profile) -> "DryRun | None":
     answer = price(causal_lm.record_training(case, config, Target.of(device)), case, device, profile)
     route = (
         f"steptime has no model of this {config['model_type']}, so the answer comes from a dry run of the installed"
-        " transformers' code for it."
+        " transformers' code for it, without optional kernel packages such as mamba-ssm."
     )
     return replace(answer, warnings=(route, *answer.warnings), tags={"route": "dry run"})
 

@@ -11,7 +11,7 @@ from steptime.prediction.profile import load_profile
 from steptime.spec.case import Custom, Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError, either
-from steptime.spec.fields import expand
+from steptime.spec.fields import expand, parse_case
 from steptime.spec.paths import PathLike
 
 #: The fields that the code cannot give. It sets all the others itself.
@@ -79,5 +79,5 @@ def _predict(program: Program, limits: RunLimits, profile: PathLike | None, fiel
         answer = price(recording, case, device, constants)
         # A training case would claim a batch, a method and other fields that the code never had.
         given = {name: value for name, value in answer.case.given().items() if name in Custom.model_fields}
-        answers.append(replace(answer, case=Custom(**{"name": program.name} | given | {"kind": "custom"})))
+        answers.append(replace(answer, case=parse_case({"name": program.name} | given | {"kind": "custom"})))
     return answers

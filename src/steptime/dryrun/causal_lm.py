@@ -11,7 +11,7 @@ from steptime.dryrun.process import Program, RunLimits, dry_run
 from steptime.dryrun.recording import Recording, Target
 from steptime.spec.case import Train
 from steptime.spec.dtypes import PRECISIONS
-from steptime.spec.errors import SteptimeError
+from steptime.spec.errors import SteptimeError, either
 
 # What the loop honours, with the values that it can, or None for any.
 _HONOURED: dict[str, tuple[str, ...] | None] = {
@@ -41,7 +41,7 @@ def record_training(case: Train, config: dict[str, Any], target: Target) -> Reco
     for name, value in case.effective().items():
         allowed = _HONOURED.get(name, (usual.get(name),))
         if allowed is not None and value not in allowed:
-            choices = f"; use {' or '.join(allowed)}" if name in _HONOURED else "; leave it out"
+            choices = f"; use {either(map(str, allowed))}" if name in _HONOURED else "; leave it out"
             lacked = f"{name} {str(value).lower()}"
             raise SteptimeError(f"{config['model_type']} is predicted only by a dry run, which lacks {lacked}{choices}")
     fields = {name: value for name, value in case.given().items() if name not in _NOT_RUN}

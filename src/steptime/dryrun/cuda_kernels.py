@@ -31,7 +31,7 @@ def choose_cuda_kernels(recorder: Recorder) -> Any:
     for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
         wrap(torch, name, _on_cpu_autocast)
     torch.set_autocast_dtype("cuda", torch.float16)
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     with warnings.catch_warnings(action="ignore"):
         for names, rule in ((_IN_FP32, _run_in_fp32), (_GIVE_FP32, _give_fp32)):
             for name in names:

@@ -138,7 +138,7 @@ class DryRunMode(TorchDispatchMode):
         if isinstance(template, NewTensor):
             return values.stand_in(template, facts.name, shapes.name_arguments(facts, args, kwargs), self._hollow)
         if isinstance(template, SameTensor):
-            tensor = inputs[template.place]
+            tensor: Any = inputs[template.place]
             if tensor.shape != template.shape.size:
                 tensor.set_(self._hollow.make(template.shape, template.shape.span_bytes))
             return tensor

@@ -12,10 +12,11 @@ from torch import Tensor, distributed
 from steptime.dryrun.patching import Function, rebind, wrap
 from steptime.dryrun.recorder import Recorder
 from steptime.dryrun.recording import GRADIENT_REDUCTION, OperatorCall
-from steptime.dryrun.shapes import tensors_in
+from steptime.dryrun.shapes import map_tensors, tensors_in
 from steptime.dryrun.storages import label
 from steptime.ops.collective import Collective
 from steptime.spec.case import GPUS_PER_NODE
+from steptime.spec.errors import SteptimeError
 
 #: Each function, with the collective that prices it. None has no cost model of its own, and goes as an all-gather.
 _COLLECTIVES = {
@@ -35,10 +36,28 @@ def pretend_ranks(recorder: Recorder, gpus: int) -> None:
     wrap(distributed, "init_process_group", partial(_join_nobody, recorder, gpus))
     for name in _COLLECTIVES:
         wrap(distributed, name, partial(_exchange, recorder, name))
+    for name in ("spawn", "start_processes"):
+        rebind("torch.multiprocessing", name, partial(_be_first_rank, gpus))
+    if recorder.ask("is_gpu"):
+        wrap(torch.nn.DataParallel, "forward", partial(_on_one_gpu, gpus))
     distributed.barrier = lambda *args, **kwargs: recorder.sync()
     distributed.broadcast_object_list = lambda *args, **kwargs: None
     distributed.all_gather_object = _gather_copies
     rebind("torch", "DistributedDataParallel", type("DistributedDataParallel", (_Replica,), {"recorder": recorder}))
+
+
+def _be_first_rank(gpus: int, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    """New processes would train for real."""
+    if nprocs != gpus:
+        raise SteptimeError(f"the code starts {nprocs} ranks; give --gpus {nprocs}")
+    fn(0, *args)
+
+
+def _on_one_gpu(gpus: int, _: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if gpus > 1:
+        raise SteptimeError("DataParallel over several GPUs cannot be dry-run; use DistributedDataParallel, or one GPU")
+    moved = {name: map_tensors(Tensor.cuda, value) for name, value in kwargs.items()}
+    return wrapper.module(*map_tensors(Tensor.cuda, args), **moved)
 
 
 def _join_nobody(recorder: Recorder, gpus: int, init: Function, *args: Any, **kwargs: Any) -> None:

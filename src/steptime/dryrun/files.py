@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from steptime.dryrun.patching import Function, wrap
+from steptime.dryrun.patching import Function, PatchOnImport, wrap
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Each audited event that changes a file, with the places of its paths among its arguments.
@@ -44,8 +44,11 @@ class Overlay:
         for name in ("remove", "unlink", "rmdir", "chmod", "utime"):
             wrap(os, name, self._change)
         wrap(shutil, "rmtree", self._change)
-        for name in ("rename", "replace", "symlink"):
+        for name in ("rename", "replace"):
             wrap(os, name, self._rename)
+        wrap(os, "symlink", self._link)
+        # `datasets` writes a table through Python, and then maps it from native code.
+        PatchOnImport({"pyarrow": lambda module: wrap(module, "memory_map", self._map)}).install()
         sys.addaudithook(self._refuse_other_changes)
 
     def _shadow(self, path: Any) -> str | None:
@@ -98,8 +101,13 @@ class Overlay:
     def _look(self, look: Function, path: Any = ".", **kwargs: Any) -> Any:
         return look(self._for_reading(path) if kwargs.get("dir_fd") is None else path, **kwargs)
 
+    def _map(self, memory_map: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return memory_map(self._for_reading(path), *args, **kwargs)
+
     def _make_folder(self, mkdir: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return mkdir(path if self._exists(path) else self.for_writing(path), *args, **kwargs)
+        inside = f"{Path(os.fsdecode(path)).resolve()}/"
+        holds_cache = any(folder.startswith(inside) for folder in self._open_to_writes)
+        return mkdir(path if holds_cache or self._exists(path) else self.for_writing(path), *args, **kwargs)
 
     def _change(self, change: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         # rmtree names each file relative to its folder, and has by then been let into that folder.
@@ -111,6 +119,9 @@ class Overlay:
         shadow = self._shadow(source)
         if not shadow or self._exists(shadow):
             rename(shadow or source, self.for_writing(target), **kwargs)
+
+    def _link(self, link: Function, source: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+        link(source, self.for_writing(target), *args, **kwargs)
 
     def _refuse_other_changes(self, event: str, args: tuple[Any, ...]) -> None:
         """Stops a change that went round the functions above, such as by a name imported earlier."""

@@ -1,6 +1,7 @@
 """Changes what libraries would do that a dry run must not: load or save weights, compile, or start workers."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,16 @@ _COMPILED = "torch.compile is priced as eager code, with no kernels fused, so ti
 
 def patch_libraries(recorder: Recorder) -> None:
     os.environ |= {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "DISABLE_MLFLOW_INTEGRATION": "TRUE"}
-    torch.save = lambda obj, f, *args, **kwargs: _save_nothing(recorder, f)
+    # Inside torch.save, so that it holds under any name that the function was imported by.
+    wrap(torch.serialization, "_open_zipfile_writer", lambda _, file: nullcontext(_save_nothing(recorder, file)))
+    torch.serialization._save = torch.serialization._legacy_save = returning()
     wrap(torch, "load", _load_lazily)
-    torch.compile = partial(_stay_eager, recorder)  # type: ignore[assignment]
-    torch.jit._state.disable()  # type: ignore[no-untyped-call]
-    DataLoader._get_iterator = _iterate_here  # type: ignore[method-assign]
+    torch.compile = partial(_stay_eager, recorder)
+    torch.jit._state.disable()
+    wrap(DataLoader, "_get_iterator", _iterate_here)
     PatchOnImport(
         {
+            "safetensors": lambda _: rebind("safetensors", "serialize_file", partial(_save_no_tensors, recorder)),
             "safetensors.torch": partial(_patch_safetensors, recorder),
             "triton.runtime.jit": lambda module: wrap(module.JITFunction, "run", partial(_launch_triton, recorder)),
             "triton.runtime.autotuner": _skip_autotuning,
@@ -40,7 +44,7 @@ def patch_libraries(recorder: Recorder) -> None:
     ).install()
 
 
-def _save_nothing(recorder: Recorder, file: Any) -> None:
+def _save_nothing(recorder: Recorder, file: Any) -> Any:
     """An empty file in the scratch folder lets the script rename or list what it thinks it saved."""
     recorder.assume("Checkpoints were not written, and the time to save them is not counted.")
     if isinstance(file, str | os.PathLike):
@@ -55,13 +59,12 @@ def _load_lazily(load: Function, f: Any, map_location: Any = None, *args: Any, *
     return load(f, "cpu", *args, **kwargs)
 
 
-def _patch_safetensors(recorder: Recorder, module: Any) -> None:
-    def save(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-        _save_nothing(recorder, filename)
+def _save_no_tensors(recorder: Recorder, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+    _save_nothing(recorder, filename)
 
-    module.save_file = module.save_model = save
-    # Libraries that were imported earlier hold the old save_file, which writes through this.
-    module.serialize_file = save
+
+def _patch_safetensors(recorder: Recorder, module: Any) -> None:
+    module.save_file = module.save_model = partial(_save_no_tensors, recorder)
     wrap(module, "load_file", lambda load, filename, *args, **kwargs: load(filename))
 
 
@@ -83,10 +86,10 @@ def _stay_eager(recorder: Recorder, model: Any = None, **options: Any) -> Any:
     return call
 
 
-def _iterate_here(loader: DataLoader[Any]) -> Any:
+def _iterate_here(_: Function, loader: DataLoader[Any]) -> Any:
     """Workers could not hand back hollow tensors."""
     loader.num_workers, loader.pin_memory, loader.timeout = 0, False, 0
-    return _SingleProcessDataLoaderIter(loader)  # type: ignore[no-untyped-call]
+    return _SingleProcessDataLoaderIter(loader)
 
 
 def _launch_triton(recorder: Recorder, _: Function, kernel: Any, *args: Any, **kwargs: Any) -> None:

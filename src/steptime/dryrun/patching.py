@@ -29,7 +29,7 @@ def returning(value: Any = None) -> Function:
 def rebind(package: str, name: str, replacement: Any) -> None:
     """Replace `name` in each loaded module of `package`, since `from x import name` keeps the old one."""
     for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] == package and name in getattr(module, "__dict__", ()):
+        if f"{module_name}.".startswith(f"{package}.") and name in getattr(module, "__dict__", ()):
             setattr(module, name, replacement)
 
 

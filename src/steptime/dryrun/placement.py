@@ -92,7 +92,8 @@ def _make_from_data(factory: Function, data: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _make_beside(_: Function, tensor: Tensor, data: Any, **kwargs: Any) -> Tensor:
-    return torch.tensor(data, **{"dtype": tensor.dtype, "device": tensor.device} | kwargs)
+    kwargs = {"dtype": tensor.dtype, "device": tensor.device} | kwargs
+    return torch.tensor(data, **kwargs)
 
 
 def _move(mode: DryRunMode, to: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +101,8 @@ def _move(mode: DryRunMode, to: Function, tensor: Tensor, *args: Any, **kwargs: 
     if first is None or isinstance(first, torch.dtype):
         return to(tensor, *args, **kwargs)
     if isinstance(first, Tensor):
-        first, args = first.device, (first.device, first.dtype, *args[1:])
+        args = (first.device, first.dtype, *args[1:])
+        first = args[0]
     is_cuda = _means_cuda(first)
     if is_cuda:
         args, kwargs = ((_CPU, *args[1:]), kwargs) if args else (args, kwargs | {"device": _CPU})

@@ -83,6 +83,10 @@ def _wait(child: int, name: str, timeout_s: float) -> int:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         raise
+    finally:
+        # The child leads a group of its own, which holds whatever it started.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(ended[1])
 
 
@@ -101,6 +105,7 @@ def _be_child(program: Program, target: Target, limits: RunLimits, scratch: Path
         os._exit(0)
 
     try:
+        os.setsid()
         _redirect(scratch, limits.show_output)
         from steptime.dryrun.recorder import Recorder
         from steptime.dryrun.session import record

@@ -189,7 +189,7 @@ class Recorder:
         self._token_shapes: list[tuple[int, int]] = []
         self._syncs: Counter[str] = Counter()
         self._backward_passes = self._optimizer_tensors = 0
-        self._synced = False
+        self._synced: bool = False
 
     def _begin_forward(self, module: Module, ids: Any) -> None:
         if module in self._models:

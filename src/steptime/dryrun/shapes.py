@@ -103,6 +103,7 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], is_gpu: bo
         kwargs |= {"device": _META} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
     if "generator" in kwargs:
         kwargs["generator"] = None
+    result: Any
     if not operator._schema.returns:
         result = None
     elif facts.name == "_foreach_norm":

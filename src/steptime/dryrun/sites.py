@@ -14,7 +14,7 @@ from steptime.dryrun.recording import Site
 from steptime.dryrun.storages import NOWHERE
 
 _PLUMBING = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<frozen")
-_next_node_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+_next_node_number = torch._C._autograd._get_sequence_nr
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -52,7 +52,7 @@ class Sites:
 
     def here(self, in_backward: bool) -> Site:
         if in_backward and not self.stack:
-            node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+            node = torch._C._current_autograd_node()
             if node is not None and hasattr(node, "variable"):
                 return Site("", "accumulating gradients")
             return self._of_nodes.get(node._sequence_nr(), NOWHERE) if node is not None else NOWHERE
