@@ -22,7 +22,7 @@ import transformers.modeling_utils
 
 from steptime import Train
 from steptime.dryrun.pricing import price
-from steptime.dryrun.process import Program, RunLimits, dry_run
+from steptime.dryrun.process import RunLimits, UserCode, dry_run
 from steptime.dryrun.recording import Target
 from steptime.ops.roofline import roofline_us
 from steptime.prediction.profile import load_profile
@@ -63,7 +63,7 @@ def main():
         if row["run"] not in recordings:
             # In fp32 with eager attention, every GPU launches the same kernels.
             work = partial(step, json.dumps(configs[name]), mode == "train", int(seq), int(batch))
-            recordings[row["run"]] = dry_run(Program(name, work, repeat=True), Target.of(device), RunLimits(steps=1))
+            recordings[row["run"]] = dry_run(UserCode(name, work, repeat=True), Target.of(device), RunLimits(steps=1))
         recording, measured_ms = recordings[row["run"]], float(row["e2e_latency"])
         answer = price(recording, Train(model=name, device=device.name), device, load_profile())
         calls = [queued.call for segment in recording.steps[0].segments for queued in segment.calls]

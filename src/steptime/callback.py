@@ -21,7 +21,7 @@ from steptime.measurement import environment  # noqa: E402
 from steptime.measurement.nvml import GpuWatch  # noqa: E402
 from steptime.measurement.observed.pauses import Pauses  # noqa: E402
 from steptime.measurement.observed.peak import PeakMemory  # noqa: E402
-from steptime.measurement.observed.recording import Batch, ObservedStep, observed_result  # noqa: E402
+from steptime.measurement.observed.recording import ObservedBatch, ObservedStep, observed_result  # noqa: E402
 from steptime.measurement.observed.setup import Setup, describe_setup  # noqa: E402
 from steptime.measurement.observed.surroundings import surroundings  # noqa: E402
 from steptime.reporting.run_summary import run_summary  # noqa: E402
@@ -50,7 +50,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
         self._hook: Any = None
         self._setup: Setup | None = None
         self._steps: list[ObservedStep] = []
-        self._batches: list[Batch] = []
+        self._batches: list[ObservedBatch] = []
         self._started: float | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:
@@ -112,7 +112,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
     def _see_batch(self, model: Any, positional: tuple[Any, ...], inputs: dict[str, Any]) -> None:
         if self._started is not None and model.training:
             with self._guard():
-                self._batches.append(Batch.of(positional, inputs))
+                self._batches.append(ObservedBatch.of(positional, inputs))
 
     def _record(self, args: Any, state: Any) -> None:
         self._detach()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from steptime.dryrun.pricing import DryRun, price
-from steptime.dryrun.process import Program, RunLimits, dry_run, script_program
+from steptime.dryrun.process import RunLimits, UserCode, dry_run, script_code
 from steptime.dryrun.recording import Recording, Target
 from steptime.prediction.profile import load_profile
 from steptime.spec.case import Custom, Train
@@ -36,7 +36,7 @@ def predict_script(
     if script.suffix == ".ipynb":
         raise SteptimeError(f"{script} is a notebook; call steptime.predict_step in it, or export it as a .py file")
     limits = RunLimits(steps=steps, timeout_s=timeout_s, show_output=show_output)
-    return _predict(script_program(script, args), limits, profile, fields)
+    return _predict(script_code(script, args), limits, profile, fields)
 
 
 def predict_step(
@@ -54,19 +54,19 @@ def predict_step(
         raise SteptimeError("predict_step takes the function that runs a step, not its result; leave out the ()")
     if len(expand(kind="train", model="any", device=device, **fields)) > 1:
         raise SteptimeError("predict_step gives one answer; call it once for each device")
-    program = Program(getattr(fn, "__name__", "the step"), fn, repeat=True)
+    code = UserCode(getattr(fn, "__name__", "the step"), fn, repeat=True)
     limits = RunLimits(steps=steps, timeout_s=timeout_s, show_output=show_output)
-    return _predict(program, limits, profile, {"device": device} | fields)[0]
+    return _predict(code, limits, profile, {"device": device} | fields)[0]
 
 
-def _predict(program: Program, limits: RunLimits, profile: PathLike | None, fields: dict[str, object]) -> list[DryRun]:
+def _predict(code: UserCode, limits: RunLimits, profile: PathLike | None, fields: dict[str, object]) -> list[DryRun]:
     if unknown := [name for name in fields if name not in SCRIPT_FIELDS]:
         raise SteptimeError(f"the code itself sets {unknown[0]}; a dry run takes only {either(SCRIPT_FIELDS)}")
     if not 1 <= limits.steps <= MOST_STEPS:
         raise SteptimeError(f"steps must lie between 1 and {MOST_STEPS}, not {limits.steps}")
     if not limits.timeout_s > 0:
         raise SteptimeError(f"the timeout must be above 0 seconds, not {limits.timeout_s:g}")
-    cases = [case for case in expand(kind="train", model=[program.name], **fields) if isinstance(case, Train)]
+    cases = [case for case in expand(kind="train", model=[code.name], **fields) if isinstance(case, Train)]
     devices, constants = [device_of(case) for case in cases], load_profile(profile)
     recorded: list[tuple[Target, int, Recording]] = []
     answers = []
@@ -74,10 +74,10 @@ def _predict(program: Program, limits: RunLimits, profile: PathLike | None, fiel
         target = Target.of(device)
         same = (found for made_for, gpus, found in recorded if gpus == case.gpus and found.serves(made_for, target))
         if (recording := next(same, None)) is None:
-            recording = dry_run(program, target, limits._replace(gpus=case.gpus))
+            recording = dry_run(code, target, limits._replace(gpus=case.gpus))
             recorded.append((target, case.gpus, recording))
         answer = price(recording, case, device, constants)
         # A training case would claim a batch, a method and other fields that the code never had.
         given = {name: value for name, value in answer.case.given().items() if name in Custom.model_fields}
-        answers.append(replace(answer, case=parse_case({"name": program.name} | given | {"kind": "custom"})))
+        answers.append(replace(answer, case=parse_case({"name": code.name} | given | {"kind": "custom"})))
     return answers

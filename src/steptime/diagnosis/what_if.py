@@ -19,7 +19,7 @@ _NEAR_THE_BEST = 1.05
 _LEAST_SAVING = 0.05
 
 
-class Trial(NamedTuple):
+class SettingTrial(NamedTuple):
     changes: dict[str, Any]
     #: The share of the step's time for each token that it saves.
     saving: float
@@ -40,7 +40,7 @@ class WhatIf:
         parts = explain_job(self._job, self._profile).time
         return sum(part.time_us for part in parts if part.group == group) / sum(part.time_us for part in parts)
 
-    def trial(self, **changes: Any) -> Trial | None:
+    def trial(self, **changes: Any) -> SettingTrial | None:
         """None if the changed case cannot run, or does not fit with room to spare."""
         try:
             job = prepare(self.case.replace(**changes), self._device)
@@ -49,9 +49,9 @@ class WhatIf:
         if not (memory := verdict(job)).fits or memory.narrow:
             return None
         rate = predict_jobs([job], self._profile)[0].metrics["tokens_per_s"]
-        return Trial(changes, 1 - self.predicted.metrics["tokens_per_s"] / rate)
+        return SettingTrial(changes, 1 - self.predicted.metrics["tokens_per_s"] / rate)
 
-    def larger_batches(self) -> list[Trial]:
+    def larger_batches(self) -> list[SettingTrial]:
         """The smallest that gains nearly all there is, and before it one that keeps a step's samples, if any does."""
         batch, accumulation, trials = self.case.batch, self.case.accumulation, []
         for multiple in sorted({*_BATCH_MULTIPLES, accumulation} - {1}):
@@ -63,11 +63,11 @@ class WhatIf:
         chosen = [_mildest(group) for group in (same_step, trials) if group]
         return [trial for place, trial in enumerate(chosen) if trial.saving > 0 and trial not in chosen[:place]]
 
-    def keeps_samples(self, trial: Trial) -> bool:
+    def keeps_samples(self, trial: SettingTrial) -> bool:
         changed = self.case.replace(**trial.changes)
         return changed.batch * changed.accumulation == self.case.batch * self.case.accumulation
 
-    def faster_settings(self) -> list[Trial]:
+    def faster_settings(self) -> list[SettingTrial]:
         trials = (self.trial(**changes) for changes in self._other_settings())
         return [trial for trial in trials if trial and trial.saving >= _LEAST_SAVING]
 
@@ -89,6 +89,6 @@ class WhatIf:
             yield {"sharding": "zero2"}
 
 
-def _mildest(trials: list[Trial]) -> Trial:
+def _mildest(trials: list[SettingTrial]) -> SettingTrial:
     best = max(trial.saving for trial in trials)
     return next(trial for trial in trials if 1 - trial.saving <= _NEAR_THE_BEST * (1 - best))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from steptime.dryrun.process import Program, RunLimits, dry_run
+from steptime.dryrun.process import RunLimits, UserCode, dry_run
 from steptime.dryrun.recording import Recording, Target
 from steptime.spec.case import Train
 from steptime.spec.dtypes import PRECISIONS
@@ -55,8 +55,8 @@ def _record(fields: str, config: str, target: Target) -> Recording:
     # Imported before the fork, so that a sweep pays for it once.
     import transformers.modeling_utils  # noqa: F401
 
-    program = Program(f"the dry run of {case.model}", _TrainingLoop(case, json.loads(config)), repeat=True)
-    return dry_run(program, target, RunLimits(steps=1, gpus=case.gpus))
+    code = UserCode(f"the dry run of {case.model}", _TrainingLoop(case, json.loads(config)), repeat=True)
+    return dry_run(code, target, RunLimits(steps=1, gpus=case.gpus))
 
 
 class _TrainingLoop:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from steptime.dryrun.patching import returning
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 
 _IDLE = (
     *("init", "set_device", "empty_cache", "ipc_collect", "manual_seed", "manual_seed_all", "seed", "seed_all"),
@@ -65,7 +65,7 @@ class _HostGenerator(torch.Generator):
         return super().__new__(cls, "cpu")  # type: ignore[call-arg]
 
 
-def pretend_cuda(recorder: Recorder, gpus: int) -> None:
+def pretend_cuda(recorder: StepRecorder, gpus: int) -> None:
     ask, ledger = recorder.ask, recorder.ledger
 
     def side_stream(stream: Any) -> nullcontext[None]:

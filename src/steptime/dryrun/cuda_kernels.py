@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from steptime.dryrun.patching import Function, wrap
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.shapes import map_tensors
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ _BIAS_ALIGNMENT = 8
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
-def choose_cuda_kernels(recorder: Recorder) -> Any:
+def choose_cuda_kernels(recorder: StepRecorder) -> Any:
     """Returns the registrations, which last only as long as they are referenced."""
     for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
         wrap(torch, name, _on_cpu_autocast)
@@ -77,12 +77,12 @@ def _rms_norm(_: Function, input: Tensor, normalized_shape: Any, weight: Any = N
     return torch.layer_norm(input, normalized_shape, weight)
 
 
-def _unrolled(recorder: Recorder, *_: Any) -> None:
+def _unrolled(recorder: StepRecorder, *_: Any) -> None:
     recorder.warn("Recurrent layers are priced one time step after another. cuDNN fuses them, so time errs high.")
 
 
 def _attend(
-    recorder: Recorder,
+    recorder: StepRecorder,
     _: Function,
     query: Tensor,
     key: Tensor,

@@ -10,9 +10,9 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steptime.dryrun import shapes, values
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.recording import OperatorCall
-from steptime.dryrun.shapes import NewTensor, OperatorFacts, Outcome, SameTensor
+from steptime.dryrun.shapes import CallOutcome, NewTensor, OperatorFacts, SameTensor
 from steptime.dryrun.storages import HollowTensors, StorageState, on_device, state_of
 from steptime.ops.collective import HostCopy
 from steptime.spec.errors import SteptimeError
@@ -25,11 +25,11 @@ _MASK_INDEXERS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 class DryRunMode(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: StepRecorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder, self._is_gpu = recorder, recorder.ask("is_gpu")
         self._hollow = HollowTensors()
-        self._outcomes: dict[Any, Outcome] = {}
+        self._outcomes: dict[Any, CallOutcome] = {}
         self._to_device: bool | None = None
 
     @classmethod
@@ -91,7 +91,7 @@ class DryRunMode(TorchDispatchMode):
         self._account(facts, outcome.call, inputs, states, new, changed)
         return result
 
-    def _first_call(self, func: Any, key: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> tuple[Outcome, Any]:
+    def _first_call(self, func: Any, key: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> tuple[CallOutcome, Any]:
         """The outcome, and the result too if the operator had to run to give it."""
         try:
             self._outcomes[key] = shapes.infer(func, args, kwargs, self._is_gpu)
@@ -180,7 +180,7 @@ class DryRunMode(TorchDispatchMode):
 
 
 def _is_cheap(
-    facts: OperatorFacts, outcome: Outcome, inputs: list[Tensor], states: list[StorageState], guessed: bool
+    facts: OperatorFacts, outcome: CallOutcome, inputs: list[Tensor], states: list[StorageState], guessed: bool
 ) -> bool:
     return (
         not any(state.hollow for state in states)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from steptime.dryrun.patching import Function, rebind, wrap
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.recording import GRADIENT_REDUCTION, OperatorCall
 from steptime.dryrun.shapes import map_tensors, tensors_in
 from steptime.dryrun.storages import label
@@ -29,7 +29,7 @@ _COLLECTIVES = {
 _BUCKET_BYTES = 25 * 2**20
 
 
-def pretend_ranks(recorder: Recorder, gpus: int) -> None:
+def pretend_ranks(recorder: StepRecorder, gpus: int) -> None:
     if gpus > 1:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(gpus), "MASTER_ADDR": "127.0.0.1"}
         os.environ |= {"LOCAL_WORLD_SIZE": str(min(gpus, GPUS_PER_NODE)), "MASTER_PORT": "29500"}
@@ -60,7 +60,7 @@ def _on_one_gpu(gpus: int, _: Function, wrapper: Any, *args: Any, **kwargs: Any)
     return wrapper.module(*map_tensors(Tensor.cuda, args), **moved)
 
 
-def _join_nobody(recorder: Recorder, gpus: int, init: Function, *args: Any, **kwargs: Any) -> None:
+def _join_nobody(recorder: StepRecorder, gpus: int, init: Function, *args: Any, **kwargs: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if gpus == 1:
@@ -82,7 +82,7 @@ class _FinishedWork:
         return future
 
 
-def _exchange(recorder: Recorder, name: str, _: Function, *args: Any, **kwargs: Any) -> _FinishedWork:
+def _exchange(recorder: StepRecorder, name: str, _: Function, *args: Any, **kwargs: Any) -> _FinishedWork:
     operands = [tensors_in(value) for value in (*args, *kwargs.values())]
     size_bytes = max(sum(tensor.nbytes for tensor in tensors) for tensors in operands)
     gpus, kind = distributed.get_world_size(kwargs.get("group")), _COLLECTIVES[name]
@@ -105,7 +105,7 @@ def _gather_copies(object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) 
 class _Replica(torch.nn.Module):
     """DistributedDataParallel's costs: buckets as large as the gradients, reduced as the backward pass fills them."""
 
-    recorder: Recorder
+    recorder: StepRecorder
 
     def __init__(self, module: torch.nn.Module, *args: Any, gradient_as_bucket_view: bool = False, **_: Any) -> None:
         super().__init__()

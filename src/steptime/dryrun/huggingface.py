@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from steptime.dryrun.patching import Function, rebind, returning, wrap
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.spec.errors import SteptimeError
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
 _HUB_WRITERS = ("create_commit", "upload_file", "upload_folder", "upload_large_folder", "create_branch", "delete_repo")
 
 
-def patches(recorder: Recorder) -> dict[str, Callable[[Any], None]]:
+def patches(recorder: StepRecorder) -> dict[str, Callable[[Any], None]]:
     return {
         "transformers.utils.import_utils": _forget_devices,
         "accelerate.state": lambda module: module.AcceleratorState._reset_state(reset_partial_state=True),
@@ -35,7 +35,7 @@ def _forget_devices(module: Any) -> None:
             function.cache_clear()
 
 
-def _patch_models(recorder: Recorder, module: Any) -> None:
+def _patch_models(recorder: StepRecorder, module: Any) -> None:
     model = module.PreTrainedModel
     model.from_pretrained = classmethod(_from_config_alone)
     model.save_pretrained = lambda *args, **kwargs: recorder.assume("save_pretrained wrote nothing.")
@@ -91,7 +91,7 @@ def _quantize(model: Any, settings: Any) -> None:
 
 
 def _without_flash_package(
-    recorder: Recorder, check: Function, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any
+    recorder: StepRecorder, check: Function, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if "flash" in str(attn_implementation):
         attn_implementation = "sdpa" if model._supports_sdpa else "eager"
@@ -119,7 +119,7 @@ def _refuse_remote_code(module: Any) -> None:
     module.get_class_in_module = refuse
 
 
-def _patch_trainer(recorder: Recorder, module: Any) -> None:
+def _patch_trainer(recorder: StepRecorder, module: Any) -> None:
     def train(original: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """A step costs the same wherever the run resumes, and loading the checkpoint would read its weights."""
         recorder.uses_trainer = True

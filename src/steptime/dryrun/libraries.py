@@ -13,7 +13,7 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 from steptime.dryrun import huggingface
 from steptime.dryrun.kernels import by_bytes
 from steptime.dryrun.patching import Function, PatchOnImport, rebind, returning, wrap
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.recording import OperatorCall
 from steptime.dryrun.shapes import tensors_in
 from steptime.spec.errors import SteptimeError
@@ -21,7 +21,7 @@ from steptime.spec.errors import SteptimeError
 _COMPILED = "torch.compile is priced as eager code, with no kernels fused, so time and memory err high."
 
 
-def patch_libraries(recorder: Recorder) -> None:
+def patch_libraries(recorder: StepRecorder) -> None:
     os.environ |= {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "DISABLE_MLFLOW_INTEGRATION": "TRUE"}
     # Inside torch.save, so that it holds under any name that the function was imported by.
     wrap(torch.serialization, "_open_zipfile_writer", lambda _, file: nullcontext(_save_nothing(recorder, file)))
@@ -44,7 +44,7 @@ def patch_libraries(recorder: Recorder) -> None:
     ).install()
 
 
-def _save_nothing(recorder: Recorder, file: Any) -> Any:
+def _save_nothing(recorder: StepRecorder, file: Any) -> Any:
     """An empty file in the scratch folder lets the script rename or list what it thinks it saved."""
     recorder.assume("Checkpoints were not written, and the time to save them is not counted.")
     if isinstance(file, str | os.PathLike):
@@ -59,16 +59,16 @@ def _load_lazily(load: Function, f: Any, map_location: Any = None, *args: Any, *
     return load(f, "cpu", *args, **kwargs)
 
 
-def _save_no_tensors(recorder: Recorder, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+def _save_no_tensors(recorder: StepRecorder, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
     _save_nothing(recorder, filename)
 
 
-def _patch_safetensors(recorder: Recorder, module: Any) -> None:
+def _patch_safetensors(recorder: StepRecorder, module: Any) -> None:
     module.save_file = module.save_model = partial(_save_no_tensors, recorder)
     wrap(module, "load_file", lambda load, filename, *args, **kwargs: load(filename))
 
 
-def _stay_eager(recorder: Recorder, model: Any = None, **options: Any) -> Any:
+def _stay_eager(recorder: StepRecorder, model: Any = None, **options: Any) -> Any:
     if model is None:
         return partial(_stay_eager, recorder, **options)
     if options.get("disable"):
@@ -92,7 +92,7 @@ def _iterate_here(_: Function, loader: DataLoader[Any]) -> Any:
     return _SingleProcessDataLoaderIter(loader)
 
 
-def _launch_triton(recorder: Recorder, _: Function, kernel: Any, *args: Any, **kwargs: Any) -> None:
+def _launch_triton(recorder: StepRecorder, _: Function, kernel: Any, *args: Any, **kwargs: Any) -> None:
     stream = by_bytes(tensors_in([args, *kwargs.values()]))
     recorder.launch(OperatorCall(f"{kernel.fn.__name__} (Triton)", (stream,), modelled=False))
 

@@ -21,7 +21,7 @@ _POLL_S = 0.01
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-class Program(NamedTuple):
+class UserCode(NamedTuple):
     name: str
     work: Callable[[], object]
     #: `work` is one step, to be called until there are enough.
@@ -37,7 +37,7 @@ class RunLimits(NamedTuple):
     show_output: bool = False
 
 
-def script_program(path: Path, args: Sequence[str]) -> Program:
+def script_code(path: Path, args: Sequence[str]) -> UserCode:
     def work() -> None:
         sys.argv = [str(path), *args]
         sys.path.insert(0, str(path.resolve().parent))
@@ -47,10 +47,10 @@ def script_program(path: Path, args: Sequence[str]) -> Program:
             if stop.code:
                 raise
 
-    return Program(path.name, work)
+    return UserCode(path.name, work)
 
 
-def dry_run(program: Program, target: Target, limits: RunLimits) -> Recording:
+def dry_run(code: UserCode, target: Target, limits: RunLimits) -> Recording:
     require_extra("measure", "torch")
     if not hasattr(os, "fork"):
         raise SteptimeError("a dry run needs Linux or macOS; on Windows, use WSL")
@@ -61,10 +61,10 @@ def dry_run(program: Program, target: Target, limits: RunLimits) -> Recording:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork()
         if not child:
-            _be_child(program, target, limits, scratch)
-        status = _wait(child, program.name, limits.timeout_s)
+            _be_child(code, target, limits, scratch)
+        status = _wait(child, code.name, limits.timeout_s)
         if not (scratch / "answer").is_file():
-            raise SteptimeError(f"{program.name} ended with status {status} before its dry run did{_said(scratch)}")
+            raise SteptimeError(f"{code.name} ended with status {status} before its dry run did{_said(scratch)}")
         # Written by the child above, in a folder that only this user can enter.
         answer: Recording | str = pickle.loads((scratch / "answer").read_bytes())
         if isinstance(answer, str):
@@ -96,7 +96,7 @@ def _said(scratch: Path) -> str:
     return f". It last printed: {lines[-1][:300]}" if lines else ""
 
 
-def _be_child(program: Program, target: Target, limits: RunLimits, scratch: Path) -> NoReturn:
+def _be_child(code: UserCode, target: Target, limits: RunLimits, scratch: Path) -> NoReturn:
     def answer(value: Recording | str) -> NoReturn:
         """Leaves at once, so that no `finally` or exit handler of the script gets to save anything."""
         with suppress(OSError, ValueError):
@@ -107,15 +107,15 @@ def _be_child(program: Program, target: Target, limits: RunLimits, scratch: Path
     try:
         os.setsid()
         _redirect(scratch, limits.show_output)
-        from steptime.dryrun.recorder import Recorder
+        from steptime.dryrun.recorder import StepRecorder
         from steptime.dryrun.session import record
 
-        recorder = Recorder(target, limits.steps, answer)
-        record(program.work, recorder, repeat=program.repeat, gpus=limits.gpus, scratch=scratch)
+        recorder = StepRecorder(target, limits.steps, answer)
+        record(code.work, recorder, repeat=code.repeat, gpus=limits.gpus, scratch=scratch)
     except BaseException as error:
         if limits.show_output:
             traceback.print_exc()
-        answer(_explain(program.name, error))
+        answer(_explain(code.name, error))
     finally:
         os._exit(1)
 

@@ -19,7 +19,7 @@ from steptime.spec.errors import SteptimeError
 _MOST_LINES_NAMED = 3
 
 
-class Recorder:
+class StepRecorder:
     def __init__(self, target: Target, steps: int, finish: Callable[[Recording], NoReturn]) -> None:
         self._target, self._wanted, self._finish = target, steps, finish
         self._asked = {"is_gpu"}

@@ -18,11 +18,11 @@ from steptime.dryrun.files import Overlay
 from steptime.dryrun.libraries import patch_libraries
 from steptime.dryrun.patching import Function, returning, wrap
 from steptime.dryrun.placement import pretend_placement
-from steptime.dryrun.recorder import Recorder
+from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.recording import DRY_RUN_VARIABLE
 
 
-def record(work: Callable[[], object], recorder: Recorder, *, repeat: bool, gpus: int, scratch: Path) -> NoReturn:
+def record(work: Callable[[], object], recorder: StepRecorder, *, repeat: bool, gpus: int, scratch: Path) -> NoReturn:
     """Run `work`, again and again if `repeat`, until the recorder has its steps and ends the process."""
     os.environ |= {DRY_RUN_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
     # The parent's pool of threads does not survive a fork.
@@ -50,7 +50,7 @@ def record(work: Callable[[], object], recorder: Recorder, *, repeat: bool, gpus
                 recorder.end_step()
 
 
-def _follow_steps(recorder: Recorder) -> None:
+def _follow_steps(recorder: StepRecorder) -> None:
     def call_module(call: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with recorder.in_module(module, args, kwargs):
             return call(module, *args, **kwargs)

@@ -56,7 +56,7 @@ class SameTensor(NamedTuple):
     shape: TensorShape
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     #: The operator's result, with a NewTensor or a SameTensor for each tensor.
     template: Any
     new: list[NewTensor]
@@ -95,7 +95,7 @@ def name_arguments(facts: OperatorFacts, args: Sequence[Any], kwargs: dict[str, 
     return dict(zip(facts.arguments, args, strict=False)) | kwargs
 
 
-def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], is_gpu: bool) -> Outcome:
+def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], is_gpu: bool) -> CallOutcome:
     """Raises what torch would for mismatched shapes, and NotImplementedError if only values can tell the result's."""
     facts = facts_of(operator)
     args, kwargs = map_tensors(_on_meta, args), {name: map_tensors(_on_meta, value) for name, value in kwargs.items()}
@@ -118,7 +118,7 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], is_gpu: bo
     return describe(operator, args, kwargs, result, is_gpu)
 
 
-def describe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, is_gpu: bool) -> Outcome:
+def describe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, is_gpu: bool) -> CallOutcome:
     facts, inputs = facts_of(operator), tensors_in([args, *kwargs.values()])
     places = {id(tensor): place for place, tensor in enumerate(inputs)}
     named = name_arguments(facts, args, kwargs)
@@ -133,7 +133,9 @@ def describe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result:
         return new[-1]
 
     template = map_tensors(entry, result)
-    return Outcome(template, new, translate(operator, Operands(named, inputs, outputs, bool(facts.mutated)), is_gpu))
+    return CallOutcome(
+        template, new, translate(operator, Operands(named, inputs, outputs, bool(facts.mutated)), is_gpu)
+    )
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from steptime.spec.result import Cell, Result
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features")
 
 
-class Batch(NamedTuple):
+class ObservedBatch(NamedTuple):
     """One micro-batch. Its tensors are only read once the step is over, since reading waits for the device."""
 
     rows: int
@@ -58,7 +58,7 @@ class ObservedStep(NamedTuple):
     has_media: bool
 
     @classmethod
-    def of(cls, seconds: float, batches: Sequence[Batch]) -> Self:
+    def of(cls, seconds: float, batches: Sequence[ObservedBatch]) -> Self:
         rows, lengths = tuple(batch.rows for batch in batches), tuple(batch.length for batch in batches)
         tokens, samples = sum(batch.tokens for batch in batches), sum(batch.samples for batch in batches)
         return cls(seconds, rows, lengths, tokens, samples, any(batch.has_media for batch in batches))
