@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Mapping
 
-from steptime.graph.engines import generate_engine
+from steptime.graph.engines import generate_engine, train_engine
 from steptime.measurement.environment import Hardware
 from steptime.measurement.support import refusals
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
+from steptime.spec.models.load import load_architecture
 from steptime.spec.result import cell_text
 
 # These size or label the job, and change nothing about a step.
@@ -20,6 +21,10 @@ def confirmation(case: Case) -> tuple[list[str], list[str]]:
     assert isinstance(case, Train | Generate)
     if isinstance(case, Generate) and case.is_server:
         return _for_server(case)
+    if isinstance(case, Train) and (
+        flags := train_engine(case.engine).launch_flags(case, load_architecture(case.model))
+    ):
+        return [shlex.join(flags)], []
     if reason := _refusal(case):
         return [], [f"`steptime measure` cannot confirm this: {reason}."]
     remarks = [f"Start the command on all {case.node_count} nodes with torchrun."] if case.node_count > 1 else []

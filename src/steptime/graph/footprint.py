@@ -1,13 +1,15 @@
 """The memory that a stretch of the model holds, for any batch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from steptime.graph.batch import Batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Bytes:
-    """So many for each token, for each query-key pair, and whatever the batch."""
+    """So many for each token, for each query-key pair, and whatever the batch. Never changed once made."""
 
     token: float = 0
     pair: float = 0
@@ -22,10 +24,6 @@ class Bytes:
     def at(self, batch: Batch) -> float:
         return self.token * batch.tokens + self.pair * batch.pairs + self.fixed
 
-    def covers(self, other: "Bytes") -> bool:
-        """At least as large for every batch."""
-        return self.token >= other.token and self.pair >= other.pair and self.fixed >= other.fixed
-
 
 NO_BYTES = Bytes()
 
@@ -33,43 +31,65 @@ NO_BYTES = Bytes()
 class Peak:
     """The largest of several sizes. Which one that is depends on the batch, so all that could be are kept."""
 
-    def __init__(self) -> None:
-        self._candidates = [NO_BYTES]
-
-    def add(self, size: Bytes) -> None:
-        if not any(kept.covers(size) for kept in self._candidates):
-            self._candidates = [*(kept for kept in self._candidates if not size.covers(kept)), size]
+    def __init__(self, sizes: Iterable[Bytes]) -> None:
+        self._candidates: list[tuple[float, float, float]] = []
+        # In this order, a size can only be outdone in all three parts by one before it.
+        for token, pair, fixed in sorted([(size.token, size.pair, size.fixed) for size in sizes], reverse=True):
+            if not any(pair <= other_pair and fixed <= other_fixed for _, other_pair, other_fixed in self._candidates):
+                self._candidates.append((token, pair, fixed))
 
     def at(self, batch: Batch) -> float:
-        return max([size.at(batch) for size in self._candidates])
+        tokens, pairs = batch.tokens, batch.pairs
+        return max([token * tokens + pair * pairs + fixed for token, pair, fixed in self._candidates], default=0)
+
+
+@dataclass(slots=True)
+class _Held:
+    """What one step has in memory."""
+
+    saved_so_far: Bytes
+    live: Bytes
+    scratch: Bytes
+    waiting_bytes: float
+    gradient_bytes: float
+    earlier_gradient_bytes: float
+
+    def in_backward(self, gradient_bytes: float) -> Bytes:
+        return self.saved_so_far + self.scratch + Bytes(self.waiting_bytes, 0, gradient_bytes)
 
 
 class Footprint:
     """Of one layer. Steps are added in forward order, so a step's backward runs while all earlier saves are live."""
 
     def __init__(self) -> None:
-        #: Kept by autograd for the backward pass.
-        self.saved = NO_BYTES
         #: The part of `saved` that is autocast's copy of trainable weights, cached for the whole forward pass.
         self.cast_bytes = 0.0
         self.gradient_bytes = 0.0
         #: For each token: outputs of sibling branches, or their gradients, that wait while the current step runs.
         self.waiting_bytes = 0.0
-        #: The most that is live at once without autograd, the residual stream aside.
-        self.inference_peak = Peak()
-        #: The most activations and scratch that are live at once in the backward pass.
-        self.backward_peak = Peak()
-        self._peak_less_earlier_gradients = Peak()
+        #: Kept by autograd for the backward pass.
+        self.saved = NO_BYTES
+        self._steps: list[_Held] = []
 
     def add(self, saved: Bytes, live: Bytes, scratch: Bytes, gradient_bytes: float) -> None:
-        waiting = Bytes(self.waiting_bytes)
         self.saved += saved
-        self.inference_peak.add(live + waiting)
-        in_backward = self.saved + waiting + scratch
-        self.backward_peak.add(in_backward + Bytes(fixed=gradient_bytes))
-        self._peak_less_earlier_gradients.add(in_backward + Bytes(fixed=-self.gradient_bytes))
+        self._steps.append(_Held(self.saved, live, scratch, self.waiting_bytes, gradient_bytes, self.gradient_bytes))
         self.gradient_bytes += gradient_bytes
 
+    @cached_property
+    def inference_peak(self) -> Peak:
+        """The most that is live at once without autograd, the residual stream aside."""
+        return Peak(step.live + Bytes(step.waiting_bytes) for step in self._steps)
+
+    @cached_property
+    def backward_peak(self) -> Peak:
+        """The most activations and scratch that are live at once in the backward pass, with one weight's gradient."""
+        return Peak(step.in_backward(step.gradient_bytes) for step in self._steps)
+
+    @cached_property
+    def growing_peak(self) -> Peak:
+        """The same when weight gradients are new, so that those of this and all later steps are live too."""
+        return Peak(step.in_backward(self.gradient_bytes - step.earlier_gradient_bytes) for step in self._steps)
+
     def growing_peak_bytes(self, batch: Batch) -> float:
-        """The backward peak when weight gradients are new, so that those of this and all later steps are live too."""
-        return self._peak_less_earlier_gradients.at(batch) + self.gradient_bytes
+        return self.growing_peak.at(batch)

@@ -46,11 +46,17 @@ class Program:
         merged: dict[tuple[Gemm | TokenStream | Deferred, str], float] = defaultdict(float)
         for work, role, calls in records:
             merged[work, role] += calls
-        self.gemms = [(work, role, calls) for (work, role), calls in merged.items() if isinstance(work, Gemm)]
-        self.streams = [(work, role, calls) for (work, role), calls in merged.items() if isinstance(work, TokenStream)]
-        deferred = [(work, calls) for (work, _), calls in merged.items() if isinstance(work, Deferred)]
-        self._by_tokens = [(work, calls) for work, calls in deferred if work.by_tokens]
-        self._by_batch = [(work, calls) for work, calls in deferred if not work.by_tokens]
+        self.gemms: list[tuple[Gemm, str, float]] = []
+        self.streams: list[tuple[TokenStream, str, float]] = []
+        self._by_tokens: list[tuple[Deferred, float]] = []
+        self._by_batch: list[tuple[Deferred, float]] = []
+        for (work, role), calls in merged.items():
+            if isinstance(work, TokenStream):
+                self.streams.append((work, role, calls))
+            elif isinstance(work, Gemm):
+                self.gemms.append((work, role, calls))
+            else:
+                (self._by_tokens if work.by_tokens else self._by_batch).append((work, calls))
         self._scaled_calls = sum(calls for _, _, calls in (*self.gemms, *self.streams))
 
     def over(self, batch: Batch, chunk_tokens: int | None = None) -> "Launches":

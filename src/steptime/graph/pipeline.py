@@ -27,16 +27,20 @@ class PipelineRank(NamedTuple):
 
     def weighed(self, model: Architecture) -> Architecture:
         """`model` with only the tables that this rank stores. Tied tables on two ranks are two copies."""
-        if self.has_embedding and self.has_head:
-            return model
-        vision = model.vision if self.has_embedding else None
-        return replace(model, tied=True, vocab=model.vocab if self.has_embedding or self.has_head else 0, vision=vision)
+        return model if self.has_embedding and self.has_head else _with_table(model, self.has_embedding, self.has_head)
 
 
 @lru_cache(maxsize=4096)
 def _with_layers(whole: Architecture, layers: tuple[tuple[int, int], ...]) -> Architecture:
     """Architectures are cache keys by identity, so equal ranks must get the same one."""
     return replace(whole, layers=tuple((whole.layers[kind][0], count) for kind, count in layers), order=())
+
+
+@lru_cache(maxsize=4096)
+def _with_table(model: Architecture, embedding: bool, head: bool) -> Architecture:
+    return replace(
+        model, tied=True, vocab=model.vocab if embedding or head else 0, vision=model.vision if embedding else None
+    )
 
 
 def even_chunks(depth: int, chunks: int) -> list[int]:

@@ -3,11 +3,13 @@
 A tape describes one token. `launches.py` and `footprint.py` then size it for a batch.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from copy import copy
+from functools import lru_cache
 from typing import NamedTuple, TypeVarTuple
 
 from steptime.graph.batch import Batch
-from steptime.graph.footprint import Bytes, Footprint
+from steptime.graph.footprint import NO_BYTES, Bytes, Footprint
 from steptime.graph.graph import Launch
 from steptime.graph.launches import Deferred, Recorded, TokenStream
 from steptime.graph.setup import PassSetup
@@ -34,29 +36,37 @@ def stream_launches(role: str, elements: float, *rows: KernelRow) -> list[Launch
     return [Launch(Stream(moved * elements, access), role, calls) for moved, access, calls in _by_access(rows)]
 
 
-def _by_access(rows: Iterable[KernelRow]) -> Iterator[tuple[float, Access, int]]:
+@lru_cache(maxsize=4096)
+def _by_access(rows: tuple[KernelRow, ...]) -> list[tuple[float, Access, int]]:
     """Kernels on one tensor with one access pattern are priced at their mean size, which saves pricing each."""
     totals: dict[Access, tuple[float, int]] = {}
     for row in rows:
         moved, calls = totals.get(row.access, (0, 0))
         totals[row.access] = moved + (row.reads + row.writes) * row.calls, calls + row.calls
-    return ((moved / calls, access, calls) for access, (moved, calls) in totals.items() if calls)
+    return [(moved / calls, access, calls) for access, (moved, calls) in totals.items() if calls]
 
 
 class Recorder:
     """One direction of a tape."""
 
-    def __init__(self, layers: float) -> None:
-        self._layers = layers
+    def __init__(self, *, runs: bool = True) -> None:
+        self.runs = runs
         self.records: list[Recorded] = []
 
     def record(self, role: str, work: Gemm | TokenStream | Deferred, calls: float = 1) -> None:
-        if calls:
-            self.records.append(Recorded(work, role, calls * self._layers))
+        if calls and self.runs:
+            self.records.append(Recorded(work, role, calls))
+
+    def repeated(self, times: float) -> "Recorder":
+        longer = Recorder(runs=self.runs)
+        longer.records = [Recorded(work, role, calls * times) for work, role, calls in self.records]
+        return longer
 
     def streams(self, role: str, token_elements: float, *rows: KernelRow, fixed_elements: float = 0) -> None:
-        for moved, access, calls in _by_access(rows):
-            self.record(role, TokenStream(moved * token_elements, moved * fixed_elements, access), calls)
+        for moved, access, calls in _by_access(rows) if self.runs else ():
+            self.records.append(
+                Recorded(TokenStream(moved * token_elements, moved * fixed_elements, access), role, calls)
+            )
 
     def on_weights(self, role: str, elements: float, *rows: KernelRow) -> None:
         self.streams(role, 0, *rows, fixed_elements=elements)
@@ -76,10 +86,10 @@ class Recorder:
 class Tape:
     """Blocks write to it in forward order. It stands for `layers` equal layers; its footprint is that of one."""
 
-    def __init__(self, setup: PassSetup, layers: float = 1) -> None:
-        self.setup, self.kernels, self.layers = setup, setup.kernels, layers
+    def __init__(self, setup: PassSetup) -> None:
+        self.setup, self.kernels, self.layers = setup, setup.kernels, 1
         self.size, self.weight_size = setup.size, setup.weight_size
-        self.forward, self.backward = Recorder(layers), Recorder(layers)
+        self.forward, self.backward = Recorder(), Recorder(runs=setup.training)
         self.footprint = Footprint()
         #: `forward.records[:replayed]` reproduces every saved tensor, so a checkpoint can stop there.
         self.replayed = 0
@@ -87,6 +97,16 @@ class Tape:
         self.quantized_matmuls = 0
         #: Of the next linear layer's input, the share that it saves.
         self.saved_input_share = 1.0
+
+    def repeated(self, layers: int) -> "Tape":
+        """This finished tape, standing for that many equal layers."""
+        longer = copy(self)
+        longer.layers, longer.forward, longer.backward = (
+            layers,
+            self.forward.repeated(layers),
+            self.backward.repeated(layers),
+        )
+        return longer
 
     def both(self, role: str, token_elements: float, *rows: KernelRow) -> None:
         """Kernels whose backward pass moves the same bytes."""
@@ -101,11 +121,15 @@ class Tape:
         `saved` is newly kept for the backward pass, `live` is all that the step touches without autograd, `scratch`
         is what its backward needs beside saved tensors, and `gradient` is the weight gradient that it produces.
         """
-        saved, live, scratch = (size if isinstance(size, Bytes) else Bytes(size) for size in (saved, live, scratch))
-        if saved != Bytes():
+        saved = _as_bytes(saved)
+        if saved != NO_BYTES:
             self.needed_for_backward()
-        self.footprint.add(saved, live, scratch, gradient)
+        self.footprint.add(saved, _as_bytes(live), _as_bytes(scratch), gradient)
 
     def needed_for_backward(self) -> None:
         """A checkpoint must replay everything recorded so far."""
         self.replayed = len(self.forward.records)
+
+
+def _as_bytes(size: float | Bytes) -> Bytes:
+    return size if isinstance(size, Bytes) else Bytes(size)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from steptime.planning.plan import Plan
+from steptime.planning.pretraining import plan_pretraining
 from steptime.planning.request import PlanRequest
 from steptime.planning.serving import plan_serving
 from steptime.planning.training import plan_training
 from steptime.spec.case import Case, Generate, Train
+from steptime.spec.engines import TRAIN_ENGINES
 from steptime.spec.errors import SteptimeError
 
 
@@ -21,8 +23,13 @@ class Planner(NamedTuple):
     search: Callable[[PlanRequest], Plan]
 
 
+def _is_large_scale(case: Case) -> bool:
+    return isinstance(case, Train) and TRAIN_ENGINES[case.engine].is_large_scale
+
+
 #: The first that handles a case plans it, so a planner for one family of engines goes before the general one.
 PLANNERS = (
+    Planner("training", _is_large_scale, ("deadline", "global_batch"), plan_pretraining),
     Planner("training", lambda case: isinstance(case, Train), ("deadline", "global_batch"), plan_training),
     Planner("generation", lambda case: isinstance(case, Generate), ("rate", "max_ttft", "max_tpot"), plan_serving),
 )

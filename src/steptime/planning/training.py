@@ -36,7 +36,7 @@ DEFAULT_TOKENS = 10**9
 
 
 def plan_training(request: PlanRequest) -> Plan:
-    request, notes = _with_job_size(request)
+    request, notes = with_job_size(request)
     notes += _assumptions(request)
     sizes = sizes_of(request.fields, GPU_COUNTS)
     given_cap = given_size_cap(request.fields, sizes)
@@ -68,7 +68,7 @@ def plan_training(request: PlanRequest) -> Plan:
     return replace(plan, caps=tuple(caps), searched=searched_fields(request, SEARCHED))
 
 
-def _with_job_size(request: PlanRequest) -> tuple[PlanRequest, list[str]]:
+def with_job_size(request: PlanRequest) -> tuple[PlanRequest, list[str]]:
     if "tokens" in request.fields or "samples" in request.fields:
         return request, []
     if request.limits:
@@ -170,17 +170,17 @@ def _search_device(start: Train, grid: TrainingGrid, search: Search, request: Pl
                 else:
                     too_large.append((memory.metrics["reserved_memory_bytes"], job))
                     overflowed.add(accumulation > 1)
-    results = [_annotated(result, device.memory_bytes) for result in predict_jobs(fitting, request.profile)]
+    results = [with_plan_tags(result, device.memory_bytes) for result in predict_jobs(fitting, request.profile)]
     search.add(results)
     if too_large and not search.fitting:
         (nearest,) = predict_jobs([min(too_large, key=lambda pair: pair[0])[1]], request.profile)
-        search.miss(_annotated(nearest, device.memory_bytes))
+        search.miss(with_plan_tags(nearest, device.memory_bytes))
     return any(map(search.is_fast_enough, results))
 
 
-def _annotated(result: Result, memory_bytes: int) -> Result:
+def with_plan_tags(result: Result, memory_bytes: int) -> Result:
     case = result.case
     assert isinstance(case, Train)
-    result.tags["global_batch"] = case.gpus * case.batch * case.accumulation
+    result.tags["global_batch"] = case.data_parallel * case.batch * case.accumulation
     result.tags["headroom"] = 1 - result.metrics["reserved_memory_bytes"] / memory_bytes
     return result

@@ -12,15 +12,19 @@ from steptime.reporting.results import describe, split_fields
 from steptime.reporting.tables import Format, console, markdown_table, narrowed, shown, terminal_table, write_rows
 from steptime.reporting.text import markdown_text, printable
 from steptime.reporting.units import quantity
-from steptime.spec.case import Generate, Train
+from steptime.spec.case import LAYOUT_FIELDS, Generate, Train
+from steptime.spec.engines import TRAIN_ENGINES
 from steptime.spec.result import Cell, Result
 
 # People see a faster choice only if it saves this share of the time; CSV and JSON hold the whole frontier.
 _WORTHWHILE_SAVING = 0.15
 _MOST_ROWS = 7
 _SAFER = 0.9
+_IMPLIED = ("nodes", "price", "sequence_parallel")
 _LIMIT_NAMES = {"hours": "deadline", "cost": "budget", "ttft_ms": "TTFT limit", "tpot_ms": "TPOT limit"}
 _HEADINGS = {"hours": "time", "ttft_ms": "ttft", "tpot_ms": "tpot", "accumulation": "accum", "checkpointing": "ckpt"}
+_HEADINGS |= {"tensor_parallel": "tp", "pipeline_parallel": "pp", "context_parallel": "cp", "expert_parallel": "ep"}
+_HEADINGS |= {"virtual_stages": "chunks"}
 _HEADINGS |= {"quantization": "quant", "sharding": "shard"}
 
 
@@ -99,6 +103,8 @@ def _labelled(plan: Plan, sentence: str) -> str:
 
 
 def _confirm(best: Result) -> str:
+    if best.step_ms and isinstance(best.case, Train) and TRAIN_ENGINES[best.case.engine].is_large_scale:
+        return f"Its settings for {best.case.engine}; a step should take about {quantity('step_ms', best.step_ms)}:"
     if best.step_ms:
         return f"Confirm it; a step should take about {quantity('step_ms', best.step_ms)}:"
     total_ms = float(best.tags.get("batch_total_ms") or best.metrics["total_ms"])
@@ -118,8 +124,10 @@ def _few(plan: Plan) -> list[Result]:
 
 def _table(plan: Plan) -> list[dict[str, Cell]]:
     results = _few(plan)
-    varying = [name for name in split_fields(results)[1] if name not in (*plan.searched, "nodes", "price")]
-    names = [*plan.searched, *varying]
+    varying = [name for name in split_fields(results)[1] if name not in (*plan.searched, *_IMPLIED)]
+    # An axis that no choice uses needs no column.
+    unused = [name for name in LAYOUT_FIELDS if all(getattr(result.case, name, 1) == 1 for result in results)]
+    names = [name for name in (*plan.searched, *varying) if name not in unused]
     rows = []
     for result in results:
         fields = result.case.effective()

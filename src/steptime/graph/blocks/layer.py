@@ -1,5 +1,8 @@
 """A decoder layer: each block between its norm and its residual add."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 from steptime.graph.blocks.attention import trace_attention
 from steptime.graph.blocks.collectives import trace_context_exchange, trace_gather, trace_sum
 from steptime.graph.blocks.experts import trace_experts
@@ -10,16 +13,32 @@ from steptime.graph.blocks.mlp import trace_mlp
 from steptime.graph.blocks.norm import trace_norm
 from steptime.graph.blocks.pointwise import trace_dropout, trace_residual
 from steptime.graph.blocks.recurrent import trace_recurrent
-from steptime.graph.quirks import quirks_of
+from steptime.graph.quirks import Quirks, quirks_of
 from steptime.graph.setup import PassSetup
 from steptime.graph.tape import Tape
 from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Attention, Block, Experts, LatentAttention, Mlp, Recurrent
 
 
+class _Surroundings(NamedTuple):
+    """All that a layer needs of its model, so that the ranks of a pipeline share its trace."""
+
+    hidden: int
+    norm: str
+    residual_dropout: float
+    residual_streams: int
+    quirks: Quirks
+
+
 def trace_layer(model: Architecture, layer: Layer, count: int, setup: PassSetup) -> Tape:
     """One tape for `count` equal layers."""
-    tape = Tape(setup, count)
+    around = _Surroundings(model.hidden, model.norm, model.residual_dropout, model.residual_streams, quirks_of(model))
+    return _trace_one(around, layer, setup).repeated(count)
+
+
+@lru_cache(maxsize=4096)
+def _trace_one(model: _Surroundings, layer: Layer, setup: PassSetup) -> Tape:
+    tape = Tape(setup)
     hidden, residual_in_norm = model.hidden, setup.kernels.residual_in_norm
     blocks = [block for block in (layer.mixer, layer.feed_forward) if block]
     later_norms = layer.norms - len(blocks)
@@ -50,10 +69,10 @@ def trace_layer(model: Architecture, layer: Layer, count: int, setup: PassSetup)
     return tape
 
 
-def _trace_block(tape: Tape, block: Block, model: Architecture, input_size: float) -> None:
+def _trace_block(tape: Tape, block: Block, model: _Surroundings, input_size: float) -> None:
     match block:
         case Attention():
-            trace_attention(tape, block, model.norm, quirks_of(model), input_size)
+            trace_attention(tape, block, model.norm, model.quirks, input_size)
         case LatentAttention():
             trace_latent_attention(tape, block, input_size)
         case Recurrent():
@@ -61,4 +80,4 @@ def _trace_block(tape: Tape, block: Block, model: Architecture, input_size: floa
         case Mlp():
             trace_mlp(tape, block, input_size)
         case Experts():
-            trace_experts(tape, block, quirks_of(model), input_size)
+            trace_experts(tape, block, model.quirks, input_size)

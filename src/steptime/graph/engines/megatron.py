@@ -1,6 +1,7 @@
 """Megatron-LM and Megatron Bridge: Transformer Engine's kernels, and the overlaps that NVIDIA's recipes turn on."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from steptime.graph.data_parallel import Scheme
 from steptime.graph.engines.base import Launching
@@ -120,7 +121,10 @@ class Megatron(PretrainingEngine):
 
 def _layout(depth: int, stages: int) -> str:
     """E is the embedding, t a layer and L the loss (transformer/pipeline_parallel_layer_layout.py)."""
-    return "E" + "|".join("t" * size for size in even_chunks(depth, stages)) + "L"
+    chunks = ["t" * size for size in even_chunks(depth, stages)]
+    runs = ((chunk, len(list(equal))) for chunk, equal in groupby(chunks[1:-1]))
+    middle = "".join(f"({chunk}|)*{count}" if chunk and count > 1 else f"{chunk}|" * count for chunk, count in runs)
+    return f"E{chunks[0]}|{middle}{chunks[-1]}L"
 
 
 ENGINE = Megatron()
