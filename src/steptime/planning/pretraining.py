@@ -26,6 +26,7 @@ from steptime.prediction.predictor import predict_jobs
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Experts
 from steptime.spec.case import LAYOUT_FIELDS, Train
+from steptime.spec.collector import collector_paused
 from steptime.spec.device import Device, device_of
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
@@ -46,6 +47,7 @@ _FASTER_COUNTS = 2
 _LEAST_BYTES_A_PARAMETER = 16
 
 
+@collector_paused()
 def plan_pretraining(request: PlanRequest) -> Plan:
     request, notes = with_job_size(request)
     if request.global_batch is None and "accumulation" not in request.fields:
