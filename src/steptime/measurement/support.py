@@ -86,7 +86,13 @@ def _device_reasons(case: Train | Generate | Op, hardware: Hardware) -> Iterator
         yield "precision tf32 needs an NVIDIA GPU; use fp32"
 
 
+def predicted_only(case: Train) -> list[str]:
+    """The fields that ask for something which the measured loop cannot do."""
+    return ["objective"] if case.objective != "sft" else []
+
+
 def _train_reasons(case: Train, hardware: Hardware) -> Iterator[str]:
+    yield from (f"{name} {getattr(case, name)} is predicted only" for name in predicted_only(case))
     if case.images:
         yield "a vision tower is predicted only; measure the language model with images 0"
     simple_state = case.optimizer in ("adamw", "adamw-fused", "sgd")

@@ -44,9 +44,20 @@ def prepare(case: Case, device: Device | None = None) -> Job:
         if defaults := generate_engine(case.engine).defaults(case, replica_of(case, architecture, device)):
             case = case.model_copy(update=defaults)
         return Job(case, device, architecture, lower_generate(case, architecture, device))
+    return _prepare_training(case, architecture, device)
+
+
+def _prepare_training(case: Train, architecture: Architecture, device: Device) -> Job:
+    given = case.model_fields_set
     if defaults := train_engine(case.engine).defaults(case, architecture, device):
         case = case.with_defaults(**defaults)
-    return Job(case, device, architecture, lower_train(case, architecture, device))
+    if case.objective == "sft":
+        return Job(case, device, architecture, lower_train(case, architecture, device))
+    from steptime.graph.workloads import grpo, preference
+
+    workload = grpo if case.objective == "grpo" else preference
+    case = case.replace(**workload.defaults(case, given))
+    return Job(case, device, architecture, workload.lower(case, architecture, device))
 
 
 def _lower_op(case: Op, device: Device) -> Graph:

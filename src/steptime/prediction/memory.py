@@ -12,7 +12,7 @@ COLLECTIVE_BYTES = 0.5 * GIB
 SLACK_SHARE = 0.03
 # Fragmentation is sometimes far worse: public runs have failed with a fifth of those tensors' size unused.
 WORST_SLACK_SHARE = 0.2
-_LONG_LIVED = ("weights", "gradients", "optimizer", "kv_cache", "operands")
+_LONG_LIVED = ("weights", "reference", "generator", "gradients", "optimizer", "kv_cache", "operands")
 _TIGHT = (
     "It fits narrowly, and fragmentation could still exhaust memory. Try a few steps first, with"
     " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."

@@ -67,8 +67,16 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
         rows = zip(*(column.tolist() for column in times.values()), strict=True)
         for place, row, uncertainty in zip(places, rows, uncertainties(profile, members, timeline), strict=True):
             timings = {metric: value for metric, value in zip(times, row, strict=True) if value == value}
+            if getattr(jobs[place].case, "objective", None) == "grpo":
+                timings["generation_ms"] = _generation_ms(jobs[place], constants)
             results[place] = _answer(jobs[place], timings, uncertainty, constants)
     return [results[place] for place in range(len(jobs))]
+
+
+def _generation_ms(job: Job, constants: Constants) -> float:
+    times_us = Timeline([job]).stage_times(constants).total.tolist()
+    stages = zip(job.graph.stages, times_us, strict=True)
+    return float(sum(stage.repeats * time_us for stage, time_us in stages if stage.name == "generation")) / 1e3
 
 
 def _answer_serve(job: Job, profile: Profile) -> Result:

@@ -20,6 +20,7 @@ Remedies = Sequence[tuple[Mapping[str, Cell], Result]]
 _LABELS = {
     "time_us": "Time",
     "step_ms": "Step time",
+    "generation_ms": "  generating",
     "ttft_ms": "First token",
     "ttft_p50_ms": "  median",
     "ttft_p99_ms": "  99th percentile",

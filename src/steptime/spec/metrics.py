@@ -21,6 +21,7 @@ def percentile_metric(latency: str, percent: int) -> str:
 METRICS = {
     "time_us": Metric("us", "lower"),
     "step_ms": Metric("ms", "lower"),
+    "generation_ms": Metric("ms", "lower"),
     "tokens_per_s": Metric("tokens/s", "higher"),
     "ttft_ms": Metric("ms", "lower"),
     "tpot_ms": Metric("ms", "lower"),

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from steptime.spec.errors import either, suggest
 
-# These run a second model or generate inside the step, which a training graph does not describe.
 _PREFERENCE_METHODS = {"dpo", "grpo", "ppo", "kto", "orpo"}
 
 
@@ -52,5 +51,7 @@ def explain_invalid(error: ValidationError, subject: str, owners: Mapping[str, C
             return f"{field} is a field of {either(others)}, not of {subject}; remove it"
         return f"{subject} has no field {field!r}.{suggest(field, owners[subject])}"
     if field == "method" and str(value).lower() in _PREFERENCE_METHODS:
-        return f"{str(value).upper()} is not modelled, only supervised training; method is full, lora or qlora"
+        return (
+            f"method is full, lora or qlora; {str(value).upper()} is an objective, of which dpo, kto and grpo are known"
+        )
     return f"{field} cannot be {value!r}: {reason}"

@@ -1,5 +1,6 @@
 """The LM head and cross-entropy in training: on all the logits at once, or a chunk of tokens at a time."""
 
+from dataclasses import replace
 from math import ceil, log2
 from typing import NamedTuple
 
@@ -53,6 +54,9 @@ class LossPass(NamedTuple):
 
 
 def trace_loss(model: Architecture, setup: PassSetup, kind: str) -> LossPass:
+    if kind == "score":
+        # A reward model's head gives one number for each token.
+        model, kind = replace(model, vocab=1), "plain"
     tape, weights = Tape(setup), model.vocab * model.hidden
     trace_matmul(tape, "lm_head", model.vocab, model.hidden, setup.plain_matmul, trains=setup.trains_weights)
     tape.forward.tiny("loss", 2)

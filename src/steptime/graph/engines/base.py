@@ -47,8 +47,23 @@ class Launching(NamedTuple):
     ratios: Ratios = ()
 
 
+class RolloutHabits(NamedTuple):
+    """How a trainer runs GRPO unless told otherwise. The defaults are NeMo-RL's."""
+
+    generation_engine: str = "vllm"
+    memory_utilization: float = 0.6
+    sleep_mode: bool = True
+    reference: bool = True
+    #: While vLLM generates, the trainer's weights and optimizer wait in host memory.
+    steps_aside: bool = True
+    #: vLLM reads the trainer's own copy of the frozen weights.
+    shares_weights: bool = False
+
+
 class TrainEngine(Engine, ABC):
     """One answer serves all sizes, so a case comes without batch, seq and the like, except where it is said."""
+
+    rollout_habits = RolloutHabits()
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
         """Values for fields that a whole `case` does not give, where they differ from the field's own default."""

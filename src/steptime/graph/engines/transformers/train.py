@@ -1,7 +1,7 @@
 """Training with transformers and peft in a plain loop, or under Trainer."""
 
 from steptime.graph.data_parallel import Scheme, sharded_within
-from steptime.graph.engines.base import Remarks, TrainEngine
+from steptime.graph.engines.base import Remarks, RolloutHabits, TrainEngine
 from steptime.graph.engines.transformers.train_notes import assumptions_of, warnings_of
 from steptime.graph.graph import HostWork
 from steptime.graph.setup import Kernels, PassSetup, check_flash, has_flash, has_grouped_mm, lacks_sdpa
@@ -21,6 +21,8 @@ _EAGER_BOOKKEEPING, _COMPILED_BOOKKEEPING = 16, 2
 
 class TransformersTraining(TrainEngine):
     name = "transformers"
+    # Those of TRL's GRPOConfig.
+    rollout_habits = RolloutHabits("transformers", 0.3, sleep_mode=False, reference=False, steps_aside=False)
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
         if not (lacks_sdpa(architecture) and device.type == "gpu"):

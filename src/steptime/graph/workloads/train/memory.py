@@ -134,7 +134,7 @@ def _evaluating(run: TrainingRun, traced: TrainingPass, batch: Batch) -> Moment:
         kernels = kernels._replace(norm="eager", rope="eager", activation="eager", compiled=False)
     setup, weights = traced.setup._replace(kernels=kernels, training=False), run.weights
     residual, in_layers = _residual_bytes(run, batch), inference_pass(run.model, setup).live_bytes(batch)
-    logits = evaluation_logit_bytes(run.model, setup, batch.tokens)
+    logits = evaluation_logit_bytes(traced.loss.model, setup, batch.tokens)
     gathered = 0.0
     if run.scheme.gathers:
         gathered = weights.outer.weight_bytes + 2 * max(unit.weight_bytes for unit in weights.layers)

@@ -65,6 +65,11 @@ class TrainingRun:
             self._passes[key] = training_pass(self.model, setup, self.loss, self.recompute)
         return self._passes[key]
 
+    def scoring_pass(self, seq: int, *, masked: bool, adapted: bool) -> TrainingPass:
+        """A pass with no gradients. Without its adapters, a model is its own reference."""
+        setup = self.pass_over(seq, masked=masked).setup._replace(training=False)
+        return training_pass(self.model, setup if adapted else setup._replace(adapters=None), self.loss)
+
 
 class _Common(NamedTuple):
     """What the ranks of a run share."""
@@ -146,7 +151,7 @@ def _rank_run(common: _Common, model: Architecture, weighed: Architecture) -> Tr
         parallel=parallel,
         scheme=scheme,
         setup=setup,
-        loss=engine.loss(case),
+        loss="score" if case.objective == "reward" else engine.loss(case),
         recompute=engine.recompute(case),
         weights=weights,
         trainable_params=trainable_params,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from steptime.graph.batch import Batch
 from steptime.graph.data_parallel import Transfers
-from steptime.graph.graph import HostWork, Launch, Ramp, Stage
+from steptime.graph.graph import NO_WORK, HostWork, Launch, Ramp, Stage
 from steptime.graph.launches import Launches, Program
 from steptime.graph.passes import TrainingPass
 from steptime.graph.workloads.train.run import TrainingRun
@@ -63,6 +63,12 @@ def pipeline_stages(case: Train, rest: TrainingRun, traced: TrainingPass, batch:
     )
     sends = (1 if case.phase == "forward" else 2) * (case.micro_steps * chunks + parallel.pp - 1)
     return [*bubble, Stage("communication", (Launch(send, "pp send"),), sends)]
+
+
+def scoring_stages(name: str, run: TrainingRun, traced: TrainingPass, batch: Batch, passes: float) -> list[Stage]:
+    """Forward passes that keep no gradients."""
+    step = _micro_step(run, traced, batch, run.transfers._replace(first_forward=()), repeats=1)
+    return [stage._replace(name=name, repeats=passes, blocking=NO_WORK) for stage in _forward(step)]
 
 
 def _micro_step(run: TrainingRun, traced: TrainingPass, batch: Batch, transfers: Transfers, repeats: int) -> _MicroStep:
