@@ -56,9 +56,8 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
             results[place] = _answer_serve(job, profile)
         else:
             case = job.case
-        groups.setdefault((case.host, (case.device, case.memory_gb, case.network_gbit, case.nvlink_domain)), []).append(
-            place
-        )
+            hardware = (case.device, case.memory_gb, case.network_gbit, case.nvlink_domain)
+            groups.setdefault((case.host, hardware), []).append(place)
     for (host, _), places in groups.items():
         members = [jobs[place] for place in places]
         timeline = Timeline(members)
