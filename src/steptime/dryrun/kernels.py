@@ -11,6 +11,7 @@ from steptime.dryrun.recording import OperatorCall
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 from steptime.ops.operator import Operator
+from steptime.ops.rowwise import ROW_WISE
 from steptime.ops.stream import Access, Stream
 from steptime.spec.dtypes import DTYPE_BYTES
 
@@ -46,6 +47,14 @@ _TWO_PASS_NORMS = _names(
     " native_group_norm_backward native_layer_norm_backward"
 )
 _REDUCTIONS = _names("native_layer_norm sum mean max min amax any all argmax linalg_vector_norm mse_loss cumsum")
+# For each element, forward or backward. They matter on a CPU, where arithmetic can outlast the traffic.
+_FLOPS = {
+    **{name: ROW_WISE[name].flops for name in ("gelu", "silu")},
+    **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax"), ROW_WISE["softmax"].flops),
+    **dict.fromkeys(("native_layer_norm", "native_batch_norm", "native_group_norm"), ROW_WISE["layer_norm"].flops),
+    # A random number takes a few dozen integer operations.
+    **dict.fromkeys(("bernoulli", "normal", "uniform", "rand", "randn", "rand_like", "randn_like"), 40),
+}
 # A longer row does not fit in a block's shared memory, so a softmax reads it twice.
 _SHARED_MEMORY_BYTES = 48 * 1024
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -70,7 +79,7 @@ def translate(operator: Any, operands: Operands, is_gpu: bool) -> OperatorCall |
     formats_known = all(_dtype(tensor) or not tensor.is_floating_point() for tensor in operands.inputs)
     if name in _COMPUTE_BOUND and formats_known and _dtype(operands.inputs[0]):
         kernels = _COMPUTE_BOUND[name](name, operands)
-        return OperatorCall(name, tuple(kernels if is_gpu else map(_without_tf32, kernels)))
+        return OperatorCall(name, tuple(kernels if is_gpu else _on_cpu(name, kernels, operands)))
     if name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach")):
         return _over_lists(name, operands, is_gpu)
     stream = _stream(name, operator.tags, operands)
@@ -118,7 +127,8 @@ def _stream(name: str, tags: Sequence[Any], operands: Operands) -> Stream | None
         access = "contiguous" if _is_vectorised(inputs, outputs[0]) else "strided"
     else:
         return None
-    return Stream(read + written, access, new_share=0 if operands.in_place else written / (read + written))
+    flops = _FLOPS.get(name.removesuffix("_data").removesuffix("_backward"), 0) * outputs[0].numel()
+    return Stream(read + written, access, flops, new_share=0 if operands.in_place else written / (read + written))
 
 
 def _is_vectorised(inputs: Sequence[Tensor], output: Tensor) -> bool:
@@ -150,8 +160,12 @@ def _dtype(tensor: Tensor, backend: Any = None) -> str:
     return "fp8" if tensor.is_floating_point() and tensor.itemsize == 1 else _DTYPES.get(tensor.dtype, "")
 
 
-def _without_tf32(kernel: Operator) -> Operator:
-    return kernel._replace(dtype="fp32") if isinstance(kernel, Gemm) and kernel.dtype == "tf32" else kernel
+def _on_cpu(name: str, kernels: list[Operator], operands: Operands) -> list[Operator]:
+    plain = [op._replace(dtype="fp32") if isinstance(op, Gemm) and op.dtype == "tf32" else op for op in kernels]
+    if not name.startswith("convolution"):
+        return plain
+    # oneDNN copies each operand into its own blocked layout, and each result back.
+    return [*plain, *(Stream(2 * _bytes([tensor]), "strided") for tensor in (*operands.inputs, *operands.outputs))]
 
 
 def _layout(left: Tensor, right: Tensor) -> str:
