@@ -131,6 +131,23 @@ def test_what_is_not_modelled_is_named(dry_run):
     assert all(text in said for text in ("torch.compile", "indexing by a mask at train.py:7", "only by their bytes"))
 
 
+def test_experts_get_equal_shares_of_the_tokens(dry_run):
+    answer = dry_run("""
+        router, expert = nn.Linear(1024, 8).cuda(), nn.Linear(1024, 1024).cuda()
+        optimizer = torch.optim.SGD(expert.parameters())
+        for _ in range(9):
+            x = torch.randn(4096, 1024, device="cuda")
+            chosen = router(x).topk(2).indices
+            assert torch.zeros(4096, 8).cuda().scatter(1, chosen, 1).sum(0).tolist() == [1024] * 8
+            rows = [x[(chosen == number).any(1)] for number in range(8)]
+            assert [len(part) for part in rows] == [1024] * 8
+            sum(expert(part).sum() for part in rows).backward()
+            optimizer.step()
+    """)
+    assert "Shapes depend on the weights" in answer.warnings[0]
+    assert sum(answer.syncs.values()) == 1 + 8
+
+
 def test_a_triton_kernel_is_priced_by_its_tensors(dry_run):
     pytest.importorskip("triton")
     kernel = "import triton\n@triton.jit\ndef fancy(x, y):\n    pass\n"

@@ -71,23 +71,31 @@ class DryRunMode(TorchDispatchMode):
         self, func: Any, facts: OperatorFacts, key: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Any:
         states = [state_of(tensor) for tensor in inputs]
-        guessed = any(state.guessed for state in states) or any(isinstance(tensor, Parameter) for tensor in inputs)
+        weighted = [
+            tensor
+            for tensor, state in zip(inputs, states, strict=True)
+            if state.from_weights or isinstance(tensor, Parameter)
+        ]
+        from_weights = bool(weighted)
+        guessed = from_weights or any(state.guessed for state in states)
         outcome, result = self._outcomes.get(key), NotImplemented
         if outcome is None:
             outcome, result = self._first_call(func, key, args, kwargs, inputs)
-        if result is NotImplemented and _is_cheap(facts, outcome, inputs, states, guessed):
+        if result is NotImplemented and _is_cheap(facts, outcome, inputs, states, weighted):
             # A kernel that only CUDA has, or stand-ins that are out of range, leave the result to be guessed.
             with suppress(RuntimeError, IndexError):
                 result = func(*args, **kwargs)
         if result is NotImplemented:
-            guessed = facts.name not in _LOSS_SCALING
+            guessed = from_weights = facts.name not in _LOSS_SCALING
             result = self._build(outcome.template, facts, args, kwargs, inputs)
         new = [tensor for tensor in shapes.tensors_in(result) if not any(tensor is given for given in inputs)]
         named = shapes.name_arguments(facts, args, kwargs) if facts.mutated else {}
         changed = shapes.tensors_in([named.get(name) for name in facts.mutated])
         if guessed:
             for tensor in (*new, *changed):
-                state_of(tensor).guessed = True
+                state = state_of(tensor)
+                state.guessed = True
+                state.from_weights |= from_weights and tensor.is_floating_point()
         self._account(facts, outcome.call, inputs, states, new, changed)
         return result
 
@@ -180,13 +188,13 @@ class DryRunMode(TorchDispatchMode):
 
 
 def _is_cheap(
-    facts: OperatorFacts, outcome: CallOutcome, inputs: list[Tensor], states: list[StorageState], guessed: bool
+    facts: OperatorFacts, outcome: CallOutcome, inputs: list[Tensor], states: list[StorageState], weighted: list[Tensor]
 ) -> bool:
     return (
         not any(state.hollow for state in states)
         and facts.name not in _LOSS_SCALING
-        and all(values.is_small(new.shape.dtype, new.elements, guessed) for new in outcome.new)
-        and all(values.is_small(tensor.dtype, tensor.numel(), guessed) for tensor in inputs)
+        and all(values.is_small(new.shape.dtype, new.elements) for new in outcome.new)
+        and all(values.is_small(tensor.dtype, tensor.numel()) for tensor in inputs)
         # Real arithmetic on weights would make an answer depend on the seed, and can overflow.
-        and not (guessed and any(tensor.is_floating_point() and tensor.numel() > 1 for tensor in inputs))
+        and all(tensor.numel() <= 1 for tensor in weighted)
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from steptime.dryrun.recording import GRADIENT_REDUCTION, QueuedCall, RecordedStep, Recording, Segment
 from steptime.graph.graph import Graph, Launch, Memory, Stage
+from steptime.graph.setup import has_grouped_mm
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 from steptime.ops.operator import Operator
@@ -161,13 +162,9 @@ def _on_device(name: str, kernels: Sequence[Operator], device: Device) -> Iterat
     for kernel, count in Counter(kernels).items():
         if isinstance(kernel, Gemm) and kernel.dtype == "tf32" and not device.supports("tf32"):
             kernel = kernel._replace(dtype="fp32")
-        if isinstance(kernel, Gemm) and name == "_grouped_mm" and not _has_grouped_kernel(device, kernel.dtype):
+        if isinstance(kernel, Gemm) and name == "_grouped_mm" and not has_grouped_mm(device, kernel.dtype):
             kernel, count = kernel._replace(batch=1), count * kernel.batch
         yield kernel, count
-
-
-def _has_grouped_kernel(device: Device, dtype: str) -> bool:
-    return device.generation in ("hopper", "blackwell") and dtype == "bf16"
 
 
 def _main_format(graph: Graph) -> str:

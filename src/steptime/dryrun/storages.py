@@ -84,12 +84,14 @@ class Ledger:
 class StorageState:
     """What is known of a storage. It is kept on the storage, and so dies with it."""
 
-    __slots__ = ("allocation", "guessed", "hollow", "ledger")
+    __slots__ = ("allocation", "from_weights", "guessed", "hollow", "ledger")
 
     def __init__(self, *, hollow: bool = False) -> None:
         self.hollow = hollow
         #: Its values depend on weights or on a hollow tensor, so they are stand-ins.
         self.guessed = hollow
+        #: It holds floats that stand in for weights or activations, as opposed to a table made from chosen indices.
+        self.from_weights = hollow
         #: Set if it is on the device.
         self.allocation: Allocation | None = None
         self.ledger: Ledger | None = None

@@ -12,11 +12,11 @@ from torch import Tensor
 from steptime.dryrun.shapes import NewTensor, map_tensors
 from steptime.dryrun.storages import HollowTensors, state_of
 
-_MOST_FLOATS = 2**14
+_MOST_FILLED = 2**14
 # Enough for a data set of token ids, or a one-hot table of tokens by experts.
 _MOST_INTEGERS = 2**25
-# Floats that come from known values may be a mask or a table of positions.
-_MOST_KNOWN_FLOATS = 2**18
+# Floats that owe nothing to the weights may be a mask, or a table of positions or of chosen experts.
+_MOST_FLOATS = 2**19
 _MOST_STAND_IN_BYTES = 2**28
 # The answers that let a healthy run go on: nothing overflowed, and no token ends the text.
 _FALSE_BY_DEFAULT = {"isnan", "isinf", "isposinf", "isneginf", "any", "eq", "isin"}
@@ -24,17 +24,15 @@ _CHOOSERS = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
 _CPU = torch.device("cpu")
 
 
-def is_small(dtype: torch.dtype, elements: int, guessed: bool) -> bool:
-    if dtype.is_floating_point or dtype.is_complex:
-        return elements <= (_MOST_FLOATS if guessed else _MOST_KNOWN_FLOATS)
-    return elements <= _MOST_INTEGERS
+def is_small(dtype: torch.dtype, elements: int) -> bool:
+    return elements <= (_MOST_FLOATS if dtype.is_floating_point or dtype.is_complex else _MOST_INTEGERS)
 
 
 def stand_in(new: NewTensor, name: str, named: dict[str, Any], hollow: HollowTensors) -> Tensor:
     """A result that was not computed: ones for floats, zeros for counts, and an even spread for chosen indices."""
     size, stride, dtype = new.shape
     chooses = dtype is torch.int64 and name in _CHOOSERS and 0 < new.elements <= _MOST_INTEGERS
-    if not chooses and new.elements > _MOST_FLOATS:
+    if not chooses and new.elements > _MOST_FILLED:
         return hollow.make(new.shape, new.size_bytes)
     tensor = torch.empty_strided(size, stride, dtype=dtype, device=_CPU)
     if chooses:
@@ -46,7 +44,6 @@ def stand_in(new: NewTensor, name: str, named: dict[str, Any], hollow: HollowTen
         tensor.fill_(name not in _FALSE_BY_DEFAULT)
     else:
         tensor.fill_(1 if dtype.is_floating_point else 0)
-    state_of(tensor).guessed = True
     return tensor
 
 
