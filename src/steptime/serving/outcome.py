@@ -87,6 +87,8 @@ def _kinds(run: Simulation) -> Iterator[TypicalStep]:
             sizes[StepShape._fields.index("decoding")],
             sizes[StepShape._fields.index("prompt_tokens")],
         )
+        # A run of decode steps is logged with its first step's context.
+        sizes[StepShape._fields.index("context")] += (steps - 1) / 2
         scale = np.floor(np.log(decoding + prompt_tokens) / np.log(_KIND_FACTOR)) + 1
         labels = np.where(prompt_tokens > 0, scale, -scale)
         # A step that only prefills holds up the requests that are decoding, as many as decoded last.

@@ -95,7 +95,9 @@ def trace_experts(tape: Tape, block: Experts, quirks: Quirks, input_size: float)
         _Grouped(setup, routing, linear, dtype, together, rank)
         for linear, rank in zip(expert.linears, ranks, strict=True)
     )
-    trace_expert_exchange(tape, rows, hidden, block.active)
+    # A server quantises each token before it sends it.
+    sent_size = DTYPE_BYTES[setup.storage.multiplied_in(stored, dtype)] if fused and stored else tape.size
+    trace_expert_exchange(tape, rows, ceil(hidden * sent_size / tape.size), block.active)
     if tape.kernels.experts == "permuted":
         # Once to send them, and once more to sort what arrives by expert.
         sorts = 2 if parallel.ep > 1 else 1

@@ -59,6 +59,7 @@ _SHARED_CONSTANTS = (
     Constant("server_serial_us", "us", 15, 0.7, "engine", "Scheduling one request, where steps are not overlapped."),
     Constant("server_fp8_experts_ratio", "ratio", 1.1, 0.15, "engine", "What scales for each block cost fp8 experts."),
     Constant("server_latent_ratio", "ratio", 1.1, 0.2, "engine", "What latent attention's kernels cost beyond others."),
+    Constant("server_exchange_ratio", "ratio", 0.8, 0.3, "engine", "Servers' own all-to-all kernels against NCCL's."),
     Constant("kv_handoff_us", "us", 50_000, 0.8, "engine", "Passing a prefilled request to a replica that decodes."),
 )
 
@@ -254,6 +255,8 @@ def _ratios(engine: str, replica: Replica) -> Ratios:
     ratios = [(kind, f"{engine}_{kind}_ratio") for kind in KERNEL_KINDS]
     if replica.setup.storage.format_of("experts") == "fp8":
         ratios.append(("experts", "server_fp8_experts_ratio"))
+    if replica.setup.parallel.shares_experts:
+        ratios.append(("collective", "server_exchange_ratio"))
     if any(isinstance(layer.mixer, LatentAttention) for layer, _ in replica.model.layers):
         ratios.append(("attention", "server_latent_ratio"))
     return tuple(ratios)

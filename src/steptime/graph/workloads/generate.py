@@ -66,11 +66,7 @@ def load_replica(
         matmul, quantization = dtype, quantization or "fp8"
     model, storage = shard(architecture, parallel), engine.storage(architecture, device, quantization)
     kernels = engine.kernels(architecture, device, dtype, storage)
-    if (
-        engine.honours_kv_format
-        and architecture.kv_format == "fp8"
-        and quantization in (None, architecture.quantization)
-    ):
+    if engine.honours_kv_format and _kv_format(architecture, quantization) == "fp8":
         kv_dtype = kv_dtype or "fp8"
     setup = PassSetup(kernels, dtype, matmul, dtype, storage, parallel, kv_dtype or dtype)
     weight_bytes = storage.weight_bytes(model, setup.size) + engine.padding_bytes(model, storage)
@@ -80,12 +76,21 @@ def load_replica(
     return Replica(architecture, model, device, setup, weight_bytes + tower_bytes, tower_bytes)
 
 
+def _kv_format(architecture: Architecture, quantization: str | None) -> str | None:
+    """What the checkpoint asks for. No server makes nvfp4 as it loads, and NVIDIA's nearly all ask for fp8."""
+    if quantization in (None, architecture.quantization):
+        return architecture.kv_format
+    return "fp8" if quantization == "nvfp4" else None
+
+
 @lru_cache(maxsize=1024)
 def weight_assumptions(replica: Replica) -> tuple[str, ...]:
     setup, asked = replica.setup, replica.architecture.kv_format
     notes = [f"Weights {_formats_in_words(replica)} and the KV cache is {setup.kv_dtype}."]
     if asked not in (None, setup.kv_dtype):
         notes.append(f"The checkpoint asks for a KV cache in {asked}, which this prediction does not use.")
+    if setup.storage.format == "nvfp4" and not setup.storage.from_checkpoint and setup.kv_dtype == "fp8":
+        notes.append("Most published nvfp4 checkpoints ask for an fp8 cache; kv_dtype chooses another.")
     if replica.tower_bytes:
         notes.append(f"The weights include {replica.tower_bytes / 2**30:.2g} GiB of a vision tower, which stays idle.")
     return tuple(notes)

@@ -17,7 +17,7 @@ from steptime.graph.replica import Replica
 from steptime.serving.steps import StepShape
 
 _HEAD_ROLES = ("lm_head", "all_gather", "sampling")
-_ROUTED_ROLES = ("experts", "all_to_all")
+_ROUTED_ROLES = ("experts", "all_to_all", "all_gather")
 
 
 class PartSizes(NamedTuple):

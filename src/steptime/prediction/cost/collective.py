@@ -63,7 +63,6 @@ class CollectiveCost:
         self.reduces, self.exchanges, sends = kinds == "all_reduce", kinds == "all_to_all", kinds == "send"
         self.exposure = np.array([_EXPOSED_PLACES[op.exposed_by] for op in operators])
         custom = np.array([op.library == "custom" for op in operators])
-        one_node = nodes == 1
         # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
         nodes = np.ceil(nodes / max((device.nvlink_domain or 0) // device.gpus_per_node, 1))
         self.local = np.maximum(gpus / nodes, 1)
@@ -86,7 +85,7 @@ class CollectiveCost:
         self.pcie_gbps = device.host_link_gbps if device.link == "bridge" else device.link_gbps
         # How far the group has grown from two GPUs to four, and from four to eight.
         self.quad, self.octet = (np.clip(np.log2(self.local) - step, 0, 1) for step in (1, 2))
-        self.custom = custom & self.reduces & one_node & ~(self.on_pcie & (gpus > 2))
+        self.custom = custom & self.reduces & (nodes == 1) & ~(self.on_pcie & (gpus > 2))
         self.custom &= size < _CUSTOM_LIMIT_BYTES
         # A switch that sums halves an all-reduce's traffic, so only one pass is certain to cross the link.
         self.least_us = np.where(self.exposure, 0, self.link_bytes / passes / (device.link_gbps * 1e3))

@@ -119,8 +119,6 @@ class _Tiled:
     def cost(self, c: Constants) -> Cost:
         unpack = np.where(self.packed, c["gemm_unpack_ratio"], 1)
         compute = self._compute_us(c, unpack)
-        if self.widened_per_sm.any():
-            compute = smooth_max(compute, self.widened_per_sm / (1e3 * c["experts_unpack_rate"]), 3)
         weights = self.weight_bytes * unpack
         moved = weights + self.activation_bytes
         floor = c["gemm_floor_us"]
@@ -132,8 +130,11 @@ class _Tiled:
         else:
             memory = common.memory_us(self.device, c, moved, moved, 0)
             floor += c["gemm_cold_us"] * (self.timer == "ncu")
-        time = floor + smooth_max(compute, memory, max(c["gemm_overlap"], 1))
-        return Cost(time, {"compute": compute, "memory": memory, "launch": floor})
+        busy = smooth_max(compute, memory, max(c["gemm_overlap"], 1))
+        if self.widened_per_sm.any():
+            widening = self.widened_per_sm / (1e3 * c["experts_unpack_rate"])
+            busy, compute = smooth_max(busy, widening, 8), np.maximum(compute, widening)
+        return Cost(floor + busy, {"compute": compute, "memory": memory, "launch": floor})
 
     def _compute_us(self, c: Constants, unpack: Array) -> Array:
         drag = np.where(self.fp8, 1 / c["gemm_fp8_speed"], unpack)
