@@ -3,12 +3,15 @@
 from steptime.calibration.suite import PublicSource, PublicSuite
 from suites import cases
 
+_OF_EACH_ENGINE = ("matmul_ratio", "experts_ratio", "sequence_us", "arrival_us")
+
 SUITE = PublicSuite(
     sources=[
-        PublicSource("InferenceX", [cases("serve/inferencex.csv")], typical=True),
-        # The same group's, with no record of the cache's format or of the limits that set the first token's wait.
         PublicSource(
-            "InferenceX, disaggregated", [cases("serve/disaggregated.csv", doubtful=("ttft_ms",))], typical=True
+            "InferenceX",
+            # The disaggregated runs record neither the cache's format nor the limits that set the first token's wait.
+            [cases("serve/inferencex.csv"), cases("serve/disaggregated.csv", fitted=False, doubtful=("ttft_ms",))],
+            typical=True,
         ),
         # The client is unknown, and its first tokens wait longer for longer answers.
         PublicSource(
@@ -19,6 +22,22 @@ SUITE = PublicSuite(
         PublicSource("GPUStack", [cases("serve/small.csv", hosts="gpustack")]),
         PublicSource("LLMServingSim", [cases("serve/traces.csv")], typical=True),
     ],
-    engine=["vllm_*", "sglang_*", "trtllm_*", "server_*", "experts_unpack_rate"],
-    most_rows=200,
+    # A source's runs err alike, so constants that they cannot tell apart would drift far from what is physical.
+    engine=[
+        *(f"{engine}_{name}" for engine in ("vllm", "sglang", "trtllm") for name in _OF_EACH_ENGINE),
+        *("vllm_collective_ratio", "sglang_experts_us", "server_kernel_us", "server_serial_us"),
+        *("server_fp8_experts_ratio", "server_latent_ratio", "experts_unpack_rate"),
+    ],
+    # No kernel was measured on these two, and their runs are nearly all decoding.
+    device=["a10g.dram_efficiency", "rtx-5090.serving_load_speed"],
+    pinned=[
+        "*_step_us",
+        "*_gap_us",
+        "*_broadcast_us",
+        "*_context_us",
+        "*_layer_us",
+        "*_stream_ratio",
+        "*_attention_ratio",
+    ],
+    most_rows=300,
 )

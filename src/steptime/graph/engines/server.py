@@ -53,7 +53,7 @@ def server_constants(engine: str) -> tuple[Constant, ...]:
 
 
 _SHARED_CONSTANTS = (
-    Constant("server_kernel_us", "us", 0.7, 0.7, "engine", "What a server's mix of kernels adds to each one's time."),
+    Constant("server_kernel_us", "us", 0.4, 0.7, "engine", "What a server's mix of kernels adds to each one's time."),
     Constant("server_token_us", "us", 1, 0.7, "engine", "Tokenising one token of a prompt."),
     Constant("server_piece_us", "us", 120, 0.5, "engine", "Launching a layer whose attention alone is not in a graph."),
     Constant("server_serial_us", "us", 15, 0.7, "engine", "Scheduling one request, where steps are not overlapped."),
