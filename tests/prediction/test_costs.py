@@ -24,7 +24,7 @@ dtypes = st.sampled_from(["fp16", "fp32"])
 widths = st.integers(1, 4096).map(lambda size: 8 * size)
 gemms = st.builds(
     Gemm, widths, widths, widths, dtypes, st.sampled_from(["nt", "nn", "tn"]), st.sampled_from([1, 8]),
-    st.sampled_from([None, "int4"]),
+    st.sampled_from([None, "int4"]), own_weight_size=st.none(),
 )  # fmt: skip
 attentions = st.builds(
     FusedAttention, st.integers(1, 256), st.sampled_from([8, 32, 64]), st.sampled_from([1, 8]),

@@ -6,7 +6,7 @@ from typing import Any
 
 from steptime.graph.shard import splits_over
 from steptime.prediction.job import Job
-from steptime.spec.case import Case, Generate, Train
+from steptime.spec.case import Case, Generate, Serve, Train
 from steptime.spec.device import load_device
 
 Change = dict[str, Any]
@@ -25,6 +25,8 @@ def find_remedies(job: Job, fits: Callable[[Case, Change], bool]) -> list[Change
         groups = _free_train_knobs(job, case), _costly_train_knobs(job, case)
     elif isinstance(case, Generate):
         groups = _free_generate_knobs(case), _costly_generate_knobs(job, case)
+    elif isinstance(case, Serve):
+        groups = _free_serve_knobs(case), _costly_serve_knobs(job, case)
     else:
         return []
     free, costly = (list(filter(None, knobs)) for knobs in groups)
@@ -102,6 +104,25 @@ def _costly_generate_knobs(job: Job, case: Generate) -> Iterator[Knob]:
     yield [
         {"quantization": kind} for kind in ("int8", "int4") if case.quantization not in (kind, "int4", "nvfp4", "mxfp4")
     ]
+
+
+def _free_serve_knobs(case: Serve) -> Iterator[Knob]:
+    request = 0 if case.trace else case.prompt + case.new_tokens
+    # With a trace, a shorter max_len would turn requests away.
+    lengths = (*_halvings(case.max_len), request) if case.max_len and request else ()
+    yield [{"max_len": size} for size in lengths if request <= size < (case.max_len or 0)]
+    yield [{"memory_utilization": share} for share in (0.9, 0.95) if share != case.memory_utilization]
+
+
+def _costly_serve_knobs(job: Job, case: Serve) -> Iterator[Knob]:
+    yield [{"kv_dtype": "fp8"}] if case.kv_dtype != "fp8" else []
+    wider = _more_gpus(case, [case.gpus * 2**power for power in range(1, 6)])
+    if "tensor_parallel" in case.model_fields_set:
+        others = case.data_parallel * case.pipeline_parallel
+        wider = [change | {"tensor_parallel": change["gpus"] // others} for change in wider]
+    yield wider
+    yield _larger_devices(job)
+    yield [{"quantization": kind} for kind in ("fp8", "int4") if case.quantization in (None, "none")]
 
 
 def _more_gpus(case: Case, counts: Sequence[int]) -> Knob:
