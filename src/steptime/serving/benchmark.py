@@ -8,6 +8,7 @@ import numpy as np
 from steptime.serving.cluster import Deployment, Simulation, simulate
 from steptime.serving.load import Load, RequestLengths, Times, arrivals_us, resample
 from steptime.serving.outcome import Outcome, latencies, typical_steps
+from steptime.spec.collector import collector_paused
 from steptime.spec.errors import SteptimeError
 
 REQUESTS_A_CLIENT = 10
@@ -162,4 +163,6 @@ def _simulate(deployment: Deployment, load: Load) -> Simulation:
             f"the prompts need {steps:,.0f} simulated steps of {step_tokens:,} tokens, and the limit is"
             f" {_MOST_PROMPT_STEPS:,}; raise max_batch_tokens or ask for fewer requests"
         )
-    return simulate(deployment, load)
+    # Its many small records hold no cycles, and searching them for garbage would make long runs slower than linear.
+    with collector_paused():
+        return simulate(deployment, load)
