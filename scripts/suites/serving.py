@@ -3,7 +3,7 @@
 from steptime.calibration.suite import PublicSource, PublicSuite
 from suites import cases
 
-_OF_EACH_ENGINE = ("matmul_ratio", "experts_ratio", "sequence_us", "arrival_us")
+_OF_EACH_ENGINE = ("experts_ratio", "sequence_us", "arrival_us")
 
 SUITE = PublicSuite(
     sources=[
@@ -25,19 +25,20 @@ SUITE = PublicSuite(
     # A source's runs err alike, so constants that they cannot tell apart would drift far from what is physical.
     engine=[
         *(f"{engine}_{name}" for engine in ("vllm", "sglang", "trtllm") for name in _OF_EACH_ENGINE),
-        *("vllm_collective_ratio", "sglang_experts_us", "server_kernel_us", "server_serial_us"),
+        *("vllm_collective_ratio", "sglang_experts_us", "trtllm_stream_ratio", "server_kernel_us", "server_serial_us"),
         *("server_fp8_experts_ratio", "server_latent_ratio", "experts_unpack_rate"),
     ],
     # No kernel was measured on these two, and their runs are nearly all decoding.
     device=["a10g.dram_efficiency", "rtx-5090.serving_load_speed"],
+    # Kernel tables already put matmuls and attention near the datasheet's limits, which no ratio may take them past.
     pinned=[
+        "*_matmul_ratio",
+        "*_attention_ratio",
         "*_step_us",
         "*_gap_us",
         "*_broadcast_us",
         "*_context_us",
         "*_layer_us",
-        "*_stream_ratio",
-        "*_attention_ratio",
     ],
     most_rows=300,
 )

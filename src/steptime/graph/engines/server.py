@@ -57,7 +57,8 @@ _SHARED_CONSTANTS = (
     Constant("server_token_us", "us", 1, 0.7, "engine", "Tokenising one token of a prompt."),
     Constant("server_piece_us", "us", 120, 0.5, "engine", "Launching a layer whose attention alone is not in a graph."),
     Constant("server_serial_us", "us", 15, 0.7, "engine", "Scheduling one request, where steps are not overlapped."),
-    Constant("server_fp8_experts_ratio", "ratio", 1.1, 0.15, "engine", "What scales for each block cost fp8 experts."),
+    # At 2, fp8 experts would be no faster than 16-bit ones. The ceiling keeps half of that gain.
+    Constant("server_fp8_experts_ratio", "ratio", 1.1, 0.15, "engine", "What their scales cost fp8 experts.", 1.5),
     Constant("server_latent_ratio", "ratio", 1.1, 0.2, "engine", "What latent attention's kernels cost beyond others."),
     Constant("server_exchange_ratio", "ratio", 0.8, 0.3, "engine", "Servers' own all-to-all kernels against NCCL's."),
     Constant("kv_handoff_us", "us", 50_000, 0.8, "engine", "Passing a prefilled request to a replica that decodes."),
