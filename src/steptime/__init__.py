@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from steptime.api.import_ import import_results
     from steptime.api.measure import measure
     from steptime.api.measure_command import measure_command
+    from steptime.api.measure_serve import measure_serve
     from steptime.api.models import ModelSummary, model_families, models
     from steptime.api.plan import plan
     from steptime.api.predict import explain, predict, predict_cases, predict_table, remedies
@@ -69,6 +70,7 @@ __all__ = [
     "measure",
     "measure_command",
     "measure_commits",
+    "measure_serve",
     "model_families",
     "models",
     "plan",
@@ -122,6 +124,7 @@ _HOMES = {
     "history": "api.history",
     "measure": "api.measure",
     "measure_command": "api.measure_command",
+    "measure_serve": "api.measure_serve",
     "Comparison": "tracking.comparison",
     "run": "api.run",
     "trace": "api.trace",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from steptime.cli import measure_command
+from steptime.cli import measure_command, measure_serve
 from steptime.cli.config_option import ConfigOption, read_and_report
 from steptime.cli.options import (
     Command,
@@ -29,7 +29,7 @@ from steptime.spec.fields import expand
 if TYPE_CHECKING:
     from steptime.spec.result import Result
 
-app = new_app("Run training steps, generation or operators on the device at hand, and time them.")
+app = new_app("Run training steps, generation or operators on the device at hand, or load a server, and time them.")
 app.info.epilog = examples("measure train llama-3.2-1b --method lora --batch 1,4", "measure cases steps --dry-run")
 
 
@@ -173,4 +173,5 @@ def cases(
     return _Source(source, fields)
 
 
+app.command("serve", epilog=measure_serve.EPILOG)(measure_serve.serve)
 app.command("command", epilog=measure_command.EPILOG)(measure_command.command)
