@@ -221,12 +221,12 @@ def _convolution(name: str, operands: Operands) -> list[Operator]:
     # bytes of the image and the output.
     shapes = ((positions, filters), (-(-positions // window), filters * window))
     rows, columns = min(shapes, key=lambda shape: Gemm(*shape, depth, dtype).bytes)
-    sizes: dict[str, tuple[int, int, int]] = {
+    sizes = {
         "nt": (rows, columns, depth),
         "nn": (rows, depth, columns),
         "tn": (columns, depth, rows),
     }
-    return [Gemm(*sizes[layout], dtype=dtype, layout=layout, batch=groups) for layout in passes]
+    return [Gemm(m, n, k, dtype, layout, groups) for layout, (m, n, k) in sizes.items() if layout in passes]
 
 
 def _attention(name: str, operands: Operands) -> list[Operator]:

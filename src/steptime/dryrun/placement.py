@@ -92,8 +92,8 @@ def _make_from_data(factory: Function, data: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _make_beside(_: Function, tensor: Tensor, data: Any, **kwargs: Any) -> Tensor:
-    kwargs = {"dtype": tensor.dtype, "device": tensor.device} | kwargs
-    return torch.tensor(data, **kwargs)
+    beside: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    return torch.tensor(data, **beside | kwargs)
 
 
 def _move(mode: DryRunMode, to: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

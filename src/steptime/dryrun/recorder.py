@@ -36,6 +36,7 @@ class StepRecorder:
         self._leader: Callable[[], Optimizer | None] = lambda: None
         self._models: weakref.WeakSet[Module] = weakref.WeakSet()
         self._params = 0
+        self._synced = False
         self._guessed_reads: dict[str, None] = {}
         self._guessed_shapes: dict[str, None] = {}
         self._begin_step()
@@ -189,7 +190,7 @@ class StepRecorder:
         self._token_shapes: list[tuple[int, int]] = []
         self._syncs: Counter[str] = Counter()
         self._backward_passes = self._optimizer_tensors = 0
-        self._synced: bool = False
+        self._synced = False
 
     def _begin_forward(self, module: Module, ids: Any) -> None:
         if module in self._models:
