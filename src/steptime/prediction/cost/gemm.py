@@ -58,7 +58,10 @@ _LEAST_SM_FLOPS_PER_US = 2e6
 # A benchmark cycles through copies of its inputs and reuses its output buffer.
 _INPUT_COPIES = 6
 # Half of these chips' fp32 lanes also do the integer work (NVIDIA's GA102 white paper), which a GEMM needs some of.
-_SHARED_LANES = dict.fromkeys(("ampere-gddr", "ada", "blackwell-gddr"), 0.75)
+_FP32_LANES = dict.fromkeys(("ampere-gddr", "ada", "blackwell-gddr"), 0.75)
+# These chips' rate is that of their vector units. rocBLAS uses their matrix cores, which do twice as much in fp32
+# (AMD lab notes, "AMD matrix cores").
+_FP32_LANES |= dict.fromkeys(("cdna1", "cdna2"), 2.0)
 # Plain fp32 units draw less than tensor cores, so only cards with a tight power limit slow down for them.
 _FP32_POWER_HEADROOM = 1.3
 
@@ -95,7 +98,7 @@ class _Tiled:
         # An SM widens each packed weight again for every tile of rows. Fast memory leaves that as the limit.
         is_widened = self.packed & (size > 1) & (gemms.uneven > 0)
         self.widened_per_sm = np.where(is_widened, batch * n * k * np.ceil(m / _WIDENING_ROWS) / device.sms, 0)
-        self.fp32_lanes = _SHARED_LANES.get(device.generation, 1.0)
+        self.fp32_lanes = _FP32_LANES.get(device.generation, 1.0)
         output_size = np.maximum(size, 2)
         self.weight_bytes, self.input_bytes = batch * k * n * weight_size, batch * m * k * size
         self.activation_bytes = self.input_bytes + batch * m * n * output_size
