@@ -26,6 +26,8 @@ class UserCode(NamedTuple):
     work: Callable[[], object]
     #: `work` is one step, to be called until there are enough.
     repeat: bool = False
+    #: Follows the message of a failure.
+    hint: str = "--show-output gives the traceback"
 
 
 class RunLimits(NamedTuple):
@@ -115,7 +117,7 @@ def _be_child(code: UserCode, target: Target, limits: RunLimits, scratch: Path) 
     except BaseException as error:
         if limits.show_output:
             traceback.print_exc()
-        answer(_explain(code.name, error))
+        answer(_explain(code, error))
     finally:
         os._exit(1)
 
@@ -130,8 +132,9 @@ def _redirect(scratch: Path, show_output: bool) -> None:
     sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="replace", closefd=False)
 
 
-def _explain(name: str, error: BaseException) -> str:
+def _explain(code: UserCode, error: BaseException) -> str:
     """One line. A null stands for the last thing printed, which only the parent reads."""
+    name = code.name
     if isinstance(error, SystemExit):
         return f"{name} exited with {error.code!r}\0"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
@@ -141,7 +144,7 @@ def _explain(name: str, error: BaseException) -> str:
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     if isinstance(error, KeyError) and error.args[:1] in [(variable,) for variable in _RANK_VARIABLES]:
         return f"{name} expects torchrun{place} ({cause}); give --gpus 2 or more"
-    return f"{name} failed{place} with {cause}. --show-output gives the traceback"
+    return f"{name} failed{place} with {cause}. {code.hint}"
 
 
 def _is_library(file: str) -> bool:
