@@ -13,12 +13,14 @@ def visible_pairs(q_len: float, kv_len: float, causal: bool, window: int | None 
     reach = min(kv_len, window or kv_len)
     if not causal:
         return q_len * reach
+    return _causal_pairs(kv_len, reach) - (_causal_pairs(kv_len - q_len, reach) if kv_len > q_len else 0)
 
-    def first(positions: float) -> float:
-        ramp = min(positions, reach)
-        return ramp * (ramp + 1) / 2 + (positions - ramp) * reach
 
-    return first(kv_len) - first(max(kv_len - q_len, 0))
+def _causal_pairs(positions: float, reach: float) -> float:
+    """A triangle until the queries see `reach` keys each, and a band from there on."""
+    if positions <= reach:
+        return positions * (positions + 1) / 2
+    return reach * (reach + 1) / 2 + (positions - reach) * reach
 
 
 class FusedAttention(NamedTuple):

@@ -65,7 +65,8 @@ class Uncertainty(NamedTuple):
 
     def bounds(self, metric: str, value: float) -> tuple[float, float]:
         """The interval of a predicted time or rate, or of a figure such as cost that follows from the time."""
-        width, host = _width(self.widths, error_metric(self.kind, metric)), self.host_range(metric)
+        measured_as = error_metric(self.kind, metric)
+        width, host = self.widths.get(measured_as) or _width(self.widths, measured_as), self.host_range(metric)
         faster, slower = exp(hypot(width, self.novelty, host.faster)), exp(hypot(width, self.novelty, host.slower))
         return (value / slower, value * faster) if is_rate(metric) else (value / faster, value * slower)
 

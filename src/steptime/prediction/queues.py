@@ -38,7 +38,8 @@ class Queues:
     """A queue is a sum of parts: plain lists of launches, and programs at some number of tokens."""
 
     def __init__(self) -> None:
-        self._queues: dict[tuple[int, Timer], int] = {}
+        #: The first is the empty one.
+        self._queues: dict[tuple[int, Timer] | None, int] = {None: 0}
         self._parts: dict[object, int] = {}
         self._lists: dict[Timer, list[tuple[int, Sequence[Launch]]]] = {}
         self._programs: dict[Timer, list[tuple[int, Program, float]]] = {}
@@ -47,6 +48,8 @@ class Queues:
 
     def add(self, launches: Sequence[Launch], timer: Timer) -> int:
         """Returns the queue's place in `time_us`. The caller keeps `launches` alive until `build`."""
+        if launches == ():
+            return 0
         queues, parts = self._queues, self._parts
         count = len(queues)
         queue = queues.setdefault((id(launches), timer), count)
@@ -84,7 +87,10 @@ class Queues:
         parts = np.zeros(len(KERNEL_KINDS) * len(self._parts))
         for (table, owners, calls), kinds in zip(self._tables, self._kinds, strict=True):
             parts += np.bincount(kinds * len(self._parts) + owners, table.time_us(constants) * calls, len(parts))
-        return np.array([self._summed(one_kind) for one_kind in parts.reshape(len(KERNEL_KINDS), -1)])
+        terms = parts.reshape(len(KERNEL_KINDS), -1)[:, self._term_part] * self._times
+        slots = self._term_queue + len(self._queues) * np.arange(len(KERNEL_KINDS))[:, None]
+        sums = np.bincount(slots.ravel(), terms.ravel(), len(KERNEL_KINDS) * len(self._queues))
+        return sums.reshape(len(KERNEL_KINDS), -1).astype(float, copy=False)
 
     def _summed(self, parts: Array) -> Array:
         return np.bincount(self._term_queue, parts[self._term_part] * self._times, len(self._queues)).astype(float)

@@ -1,7 +1,7 @@
 """Fused attention: tiles of queries that each walk over their keys, against one read of the KV cache."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,31 +47,28 @@ _AMPERE_KERNEL_SHARE = {"hopper": 0.55, "blackwell": 0.3}
 _SOFTMAX_WIDTH = 40
 
 
-_Value = TypeVar("_Value", float, Array)
+class _AttentionColumns(NamedTuple):
+    """As in `FusedAttention`."""
 
-
-class _AttentionColumns(NamedTuple, Generic[_Value]):
-    """Of one operator, or of many."""
-
-    batch: _Value
-    heads: _Value
-    kv_heads: _Value
-    q_len: _Value
-    kv_len: _Value
+    batch: Array
+    heads: Array
+    kv_heads: Array
+    q_len: Array
+    kv_len: Array
     #: Keys that one query sees at most.
-    reach: _Value
-    causal: _Value
+    reach: Array
+    causal: Array
     #: Of a key and a value together.
-    width: _Value
-    key_bytes: _Value
-    peak_flops: _Value
-    flops: _Value
-    bytes: _Value
-    backward: _Value
-    serving: _Value
-    efficient: _Value
-    flash3: _Value
-    cudnn: _Value
+    width: Array
+    key_bytes: Array
+    peak_flops: Array
+    flops: Array
+    bytes: Array
+    backward: Array
+    serving: Array
+    efficient: Array
+    flash3: Array
+    cudnn: Array
 
 
 class AttentionCost:
@@ -79,7 +76,7 @@ class AttentionCost:
 
     def __init__(self, operators: Sequence[FusedAttention], device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        columns = _AttentionColumns(*np.array([_row(op, device) for op in operators], dtype=float).T.copy())
+        columns = _columns(operators, device)
         batch, heads, kv_heads = columns.batch, columns.heads, columns.kv_heads
         q_len, kv_len, causal = columns.q_len, columns.kv_len, columns.causal
         width, peak, flops = columns.width, columns.peak_flops, columns.flops
@@ -156,28 +153,33 @@ def _waves(tiles_per_sm: Array) -> tuple[Array, Array]:
     return busy, np.ceil(busy - 1e-9) - busy
 
 
-def _row(op: FusedAttention, device: Device) -> _AttentionColumns[float]:
-    width = op.head_dim + (op.v_dim or op.head_dim)
+def _columns(operators: Sequence[FusedAttention], device: Device) -> _AttentionColumns:
+    fields = dict(zip(FusedAttention._fields, zip(*operators, strict=True), strict=True))
+    sizes = ("batch", "heads", "kv_heads", "head_dim", "q_len", "kv_len", "causal", "backward", "shared_kv")
+    column = dict(zip(sizes, np.array([fields[name] for name in sizes], dtype=float), strict=True))
+    peaks, kernel = {dtype: device.peak_flops(dtype) for dtype in set(fields["dtype"])}, np.array(fields["kernel"])
+    width = column["head_dim"] + [op.v_dim or op.head_dim for op in operators]
+    key_size = np.array([DTYPE_BYTES[op.kv_dtype or op.dtype] for op in operators])
     # Before Hopper, every kernel has the same instructions to work with, and runs as FlashAttention-2 does.
     has_newer_instructions = device.generation in _AMPERE_KERNEL_SHARE
     return _AttentionColumns(
-        batch=op.batch,
-        heads=op.heads,
-        kv_heads=op.kv_heads,
-        q_len=op.q_len,
-        kv_len=op.kv_len,
-        reach=min(op.kv_len, op.window or op.kv_len),
-        causal=op.causal,
+        batch=column["batch"],
+        heads=column["heads"],
+        kv_heads=column["kv_heads"],
+        q_len=column["q_len"],
+        kv_len=column["kv_len"],
+        reach=np.minimum(column["kv_len"], [op.window or op.kv_len for op in operators]),
+        causal=column["causal"],
         width=width,
-        key_bytes=(op.head_dim if op.shared_kv else width) * DTYPE_BYTES[op.kv_dtype or op.dtype],
-        peak_flops=device.peak_flops(op.dtype),
-        flops=op.flops,
-        bytes=op.bytes,
-        backward=op.backward,
-        serving=op.kernel == "serving",
-        efficient=op.kernel == "efficient" and op.dtype != "fp32",
-        flash3=op.kernel == "flash3" and has_newer_instructions,
-        cudnn=op.kernel == "cudnn" and has_newer_instructions,
+        key_bytes=np.where(column["shared_kv"], column["head_dim"], width) * key_size,
+        peak_flops=np.array([peaks[dtype] for dtype in fields["dtype"]]),
+        flops=np.array([op.flops for op in operators], dtype=float),
+        bytes=np.array([op.bytes for op in operators], dtype=float),
+        backward=column["backward"],
+        serving=kernel == "serving",
+        efficient=(kernel == "efficient") & [dtype != "fp32" for dtype in fields["dtype"]],
+        flash3=(kernel == "flash3") & has_newer_instructions,
+        cudnn=(kernel == "cudnn") & has_newer_instructions,
     )
 
 
