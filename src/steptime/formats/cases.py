@@ -158,7 +158,7 @@ def read_field(row: Row, name: str) -> Cell:
     # What Python and pandas write for a missing value.
     if word is None or (word in ("none", "nan") and word not in types):
         return None
-    if bool in types:
+    if bool in types and word not in types:
         return row.flag(name)
     if int in types:
         return row.whole(name)

@@ -11,7 +11,6 @@ from steptime.graph.graph import KERNEL_KINDS, Launch
 from steptime.graph.launches import Launches, Program
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
-from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
 from steptime.prediction.cost.columns import GemmColumns, StreamColumns, gemm_table, stream_table
 from steptime.prediction.cost.common import Array, Timer
@@ -100,7 +99,7 @@ class Queues:
         """For each table, its kernels' places in `KERNEL_KINDS`."""
         found = []
         for timer in self._timers:
-            kinds = [_kind(launch.op) for _, listed in self._lists.get(timer, []) for launch in listed]
+            kinds = [_kind(launch) for _, listed in self._lists.get(timer, []) for launch in listed]
             programs = [program for _, program, _ in self._programs.get(timer, [])]
             kinds += [_MATMUL] * sum(len(program.gemms) for program in programs)
             kinds += [_STREAM] * sum(len(program.streams) for program in programs)
@@ -133,8 +132,9 @@ class Queues:
         )
 
 
-def _kind(op: Operator) -> int:
-    return _EXPERTS if isinstance(op, Gemm) and op.uneven else _KINDS.get(type(op), _COLLECTIVE)
+def _kind(launch: Launch) -> int:
+    op = launch.op
+    return _EXPERTS if isinstance(op, Gemm) and launch.role == "experts" else _KINDS.get(type(op), _COLLECTIVE)
 
 
 def _size_gemms(gemms: GemmColumns, tokens: Array) -> None:

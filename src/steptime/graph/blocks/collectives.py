@@ -4,7 +4,7 @@ from steptime.graph.graph import Launch
 from steptime.graph.launches import Deferred
 from steptime.graph.parallel import Axis
 from steptime.graph.setup import PassSetup
-from steptime.graph.tape import Recorder, Tape
+from steptime.graph.tape import KernelRow, Recorder, Tape
 from steptime.spec.blocks import Attention, LatentAttention, Mixer
 
 _EXPOSED_BY = {"tp": "tp_exposed_share", "cp": "cp_exposed_share"}
@@ -46,9 +46,9 @@ def trace_context_exchange(tape: Tape, mixer: Mixer) -> None:
     if ranks == 1:
         return
     if isinstance(mixer, Attention):
-        values = 2 * mixer.kv_heads * mixer.head_dim
+        values, outputs = 2 * mixer.kv_heads * mixer.head_dim, mixer.heads * mixer.head_dim
     elif isinstance(mixer, LatentAttention):
-        values = mixer.heads * (mixer.nope_dim + mixer.rope_dim + mixer.v_dim)
+        values, outputs = mixer.heads * (mixer.nope_dim + mixer.rope_dim + mixer.v_dim), mixer.heads * mixer.v_dim
     else:
         # A scan trades its share of the tokens for a share of the heads, and back.
         for direction in (tape.forward, tape.backward):
@@ -57,7 +57,27 @@ def trace_context_exchange(tape: Tape, mixer: Mixer) -> None:
     token_bytes = ranks * values * tape.size
     _record(tape, tape.forward, "cp", "all_gather", token_bytes)
     _record(tape, tape.backward, "cp", "all_gather", token_bytes)
-    _record(tape, tape.backward, "cp", "reduce_scatter", token_bytes)
+    fused = "cp" in tape.kernels.overlapped_axes
+    # torch sums the keys' gradients in fp32 as they travel.
+    _record(tape, tape.backward, "cp", "reduce_scatter", token_bytes if fused else ranks * values * 4)
+    _trace_ring_merges(tape, outputs, values, fused=fused)
+
+
+def _trace_ring_merges(tape: Tape, outputs: int, key_values: int, *, fused: bool) -> None:
+    """Attention runs once for each rank's keys, and each partial result joins a running one in fp32."""
+    size, steps = tape.size, tape.setup.parallel.cp
+    if fused:
+        forward = backward = [KernelRow("rescale and add", size + 4, 4, calls=steps)]
+    else:
+        # _SDPAMerger in torch's _context_parallel/_attention.py.
+        widen = KernelRow("widen", size, 4, "strided", steps)
+        merge = KernelRow(
+            "difference, weigh, subtract, copy back", reads=7, writes=4, access="strided", calls=4 * steps
+        )
+        forward, backward = [widen, merge], [KernelRow("add to the fp32 sum", size + 4, 4, "strided", steps)]
+    tape.forward.streams("attention", outputs, *forward)
+    tape.backward.streams("attention", outputs, *backward)
+    tape.backward.streams("attention", key_values, *backward)
 
 
 def trace_expert_exchange(tape: Tape, rows_per_token: float, hidden: int, active: int) -> None:

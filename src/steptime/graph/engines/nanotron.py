@@ -91,7 +91,7 @@ class Nanotron(PretrainingEngine):
         launching, parallel = super().launching(case, model, setup, scheme), setup.parallel
         # Two gathers and two scatters forward, and one more gather each backward: five in an average pass.
         collectives = 5 * model.depth if parallel.tp > 1 else 0
-        ring = collectives * parallel.tp if parallel.pp > 1 and case.node_count > 1 else 0
+        ring = collectives * parallel.tp if case.pipeline_parallel > 1 and case.node_count > 1 else 0
         return launching._replace(each_pass={"nanotron_collective_us": collectives, "pipelined_ring_us": ring})
 
     def assumptions(self, case: Train, parallel: Parallelism) -> Iterator[str]:
