@@ -9,6 +9,7 @@ import time
 from statistics import median
 
 JOB = "llama-3.1-8b --method lora --seq 4096 --tokens 500e6"
+LARGE = "llama-3.1-405b --engine megatron --gpus 4096 --seq 8192 --global-batch 2048 --tokens 15e12"
 EVERY_COUNT = ",".join(map(str, range(1, 65)))
 # One price for all makes the search cover the whole catalogue.
 COMMANDS = {
@@ -17,6 +18,8 @@ COMMANDS = {
     "plan train, every device, each count from 1 to 64": f"plan train {JOB} --price 2 --gpus {EVERY_COUNT}",
     "plan train, example prices": f"plan train {JOB}",
     "plan train, full 70B, every device": "plan train llama-3.1-70b --tokens 1e9 --price 2",
+    "plan train, 405B with megatron on 4,096 H100s": f"plan train {LARGE} --device h100-sxm",
+    "plan train, the same on every priced device": f"plan train {LARGE}",
     "plan generate, every device": "plan generate qwen3-32b --prompt 2000 --new-tokens 500 --rate 20 --price 2",
 }
 

@@ -1,12 +1,15 @@
 """How fast steptime predicts: in-process, as a command beside its own imports, and over long tables.
 
-python benchmarks/predicting.py [--only case,command,table]
+python benchmarks/predicting.py [--only case,command,table] [--against REVISION]
+
+With --against, the in-process figures are taken beside those of that git revision, in alternating rounds.
 """
 
 import argparse
 import compileall
 import csv
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -21,6 +24,7 @@ import steptime
 STEPTIME = [sys.executable, "-m", "steptime"]
 IMPORTS = [sys.executable, "-c", "import typer, rich.table, pydantic, numpy"]
 PREDICT = "predict train llama-3.1-8b --device h100-sxm --method lora --batch 4 --seq 2048 --tokens 2e9 --price 2.50"
+MODELS = ["llama-3.1-8b", "qwen3-8b", "mixtral-8x7b", "gpt2"]
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 
 
@@ -64,6 +68,59 @@ def in_process(folder: Path) -> None:
         print(f"{layers:6}  {1e3 * together:20.2f}  {1e3 * alone:13.2f}")
 
 
+def cpu_ms(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return 1e3 * (time.process_time() - start)
+
+
+def random_generations(count: int, seed: int = 0) -> list[dict[str, object]]:
+    pick = random.Random(seed)
+    return [
+        {
+            "model": pick.choice(MODELS[:3]),
+            "device": pick.choice(["h100-sxm", "l40s"]),
+            "engine": pick.choice(["vllm", "sglang", "transformers", "native"]),
+            "gpus": pick.choice([1, 4]),
+            "batch": pick.randint(1, 64),
+            "prompt": pick.randint(128, 8192),
+            "new_tokens": pick.randint(2, 1024),
+        }
+        for _ in range(count)
+    ]
+
+
+def one_round() -> None:
+    """Prints milliseconds of CPU time a case, for whichever steptime this process imported."""
+    kinds = {
+        "training": [steptime.Train(**row) for row in random_rows(3400, MODELS)],
+        "generation": [steptime.Generate(**row) for row in random_generations(3400)],
+    }
+    figures = {}
+    for kind, cases in kinds.items():
+        steptime.predict_cases(cases[:100])
+        figures[f"{kind}, in a list"] = cpu_ms(lambda cases=cases: steptime.predict_cases(cases[100:3100])) / 3000
+        alone = [cpu_ms(lambda case=case: steptime.predict(case)) for case in cases[3100:]]
+        figures[f"{kind}, one call each"] = statistics.median(alone)
+    print(json.dumps(figures))
+
+
+def against(revision: str, folder: Path, rounds: int = 5) -> None:
+    root = Path(__file__).resolve().parents[1]
+    archive = subprocess.run(["git", "-C", root, "archive", revision, "src"], check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+    def round_of(source: Path) -> dict[str, float]:
+        command, environment = [sys.executable, __file__, "--round"], os.environ | {"PYTHONPATH": str(source)}
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
+
+    pairs = [(round_of(folder / "src"), round_of(root / "src")) for _ in range(rounds)]
+    print(f"| ms a case | {revision} | now | speed-up |\n|---|--:|--:|--:|")
+    for name in pairs[0][0]:
+        then, now = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
+        print(f"| {name} | {then:.2f} | {now:.2f} | {then / now:.2f}x |")
+
+
 def whole_command(_: Path) -> None:
     # pip compiles what it installs, but an editable checkout may have no bytecode yet.
     compileall.compile_dir(Path(steptime.__file__).parent, quiet=1)
@@ -74,7 +131,7 @@ def whole_command(_: Path) -> None:
 
 def long_tables(folder: Path) -> None:
     for count in (10_000, 100_000):
-        rows, table = random_rows(count, ["llama-3.1-8b", "qwen3-8b", "mixtral-8x7b", "gpt2"]), folder / "cases.csv"
+        rows, table = random_rows(count, MODELS), folder / "cases.csv"
         with table.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
@@ -87,9 +144,17 @@ def main() -> None:
     parts = {"case": in_process, "command": whole_command, "table": long_tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(parts))
+    parser.add_argument("--against", metavar="REVISION")
+    parser.add_argument("--round", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for name in parser.parse_args().only.split(","):
-            parts[name](Path(folder))
+        if args.round:
+            one_round()
+        elif args.against:
+            against(args.against, Path(folder))
+        else:
+            for name in args.only.split(","):
+                parts[name](Path(folder))
 
 
 if __name__ == "__main__":

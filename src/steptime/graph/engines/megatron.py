@@ -23,7 +23,7 @@ class Megatron(PretrainingEngine):
     name = "megatron"
     constants = (
         *pretraining_constants(name, dispatch_us=35),
-        Constant("megatron_experts_us", "us", 1000, 0.5, "engine", "Host time to route a layer's tokens, in one pass."),
+        Constant("megatron_experts_us", "us", 2500, 0.5, "engine", "Host time to route a layer's tokens, in one pass."),
     )
     supported = (
         ("sharding", ("zero1", "ddp", "fsdp")),

@@ -22,8 +22,10 @@ class Nanotron(PretrainingEngine):
     constants = (
         *pretraining_constants(name, dispatch_us=35),
         Constant("nanotron_collective_us", "us", 100, 0.5, "engine", "Host time to start and await a collective."),
-        # On one cluster, a pipeline that spans nodes slows every tensor-parallel collective in proportion to its ranks.
-        Constant("pipelined_ring_us", "us", 200, 0.8, "host", "For each rank of such a collective.", quirk=True),
+        # On one cluster, each tensor-parallel collective took time in proportion to its ranks whenever a pipeline or
+        # the collective itself spanned nodes.
+        Constant("pipelined_ring_us", "us", 200, 0.8, "host", "For each rank, under such a pipeline.", quirk=True),
+        Constant("spanning_ring_us", "us", 30, 0.8, "host", "For each rank, where they span nodes.", quirk=True),
     )
     supported = (
         ("sharding", ("zero1", "ddp")),
@@ -91,8 +93,12 @@ class Nanotron(PretrainingEngine):
         launching, parallel = super().launching(case, model, setup, scheme), setup.parallel
         # Two gathers and two scatters forward, and one more gather each backward: five in an average pass.
         collectives = 5 * model.depth if parallel.tp > 1 else 0
-        ring = collectives * parallel.tp if case.pipeline_parallel > 1 and case.node_count > 1 else 0
-        return launching._replace(each_pass={"nanotron_collective_us": collectives, "pipelined_ring_us": ring})
+        host_work = {"nanotron_collective_us": collectives}
+        if case.pipeline_parallel > 1 and case.node_count > 1:
+            host_work["pipelined_ring_us"] = collectives * parallel.tp
+        if parallel.group("tp").nodes > 1:
+            host_work["spanning_ring_us"] = collectives * parallel.tp
+        return launching._replace(each_pass=host_work)
 
     def assumptions(self, case: Train, parallel: Parallelism) -> Iterator[str]:
         yield "Gradients are summed in fp32 (accumulate_grad_in_fp32), and pipelines run 1F1B."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import ceil
 
 from steptime.graph.data_parallel import Scheme, sharded_within
+from steptime.graph.engines.base import is_older
 from steptime.graph.engines.pretraining import PretrainingEngine, pretraining_constants
 from steptime.graph.parallel import Parallelism
 from steptime.graph.setup import Kernels, has_flash, prefers_cudnn
@@ -23,6 +24,13 @@ class Torchtitan(PretrainingEngine):
         ("optimizer", ("adamw-fused", "adamw")),
     )
 
+    def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
+        """Release 0.4 runs variable-length attention on the newest FlashAttention that the GPU has."""
+        found = super().defaults(case, architecture, device)
+        if is_older(case.engine_version, 0, 4) or not has_flash(device, PRECISIONS[case.precision].activations):
+            return found
+        return found | {"attention": "flash3" if device.generation in ("hopper", "blackwell") else "flash"}
+
     def scheme(self, case: Train, replicas: float) -> Scheme:
         """FSDP2 keeps fp32 shards, gathers them in 16 bits, and reduces their gradients in fp32."""
         shards = 1 if case.sharding == "ddp" else sharded_within(case, replicas)
@@ -40,7 +48,8 @@ class Torchtitan(PretrainingEngine):
             norm="fused",
             attention=case.attention,
             has_flash=has_flash(device, dtype),
-            prefers_cudnn=prefers_cudnn(device, dtype),
+            # Releases that ran SDPA chose its flash backend, except on Blackwell.
+            prefers_cudnn=device.generation == "blackwell" and prefers_cudnn(device, dtype),
             experts="permuted",
             # Async TP needs the compiler.
             overlapped_axes=("tp",) if case.compile and case.sequence_parallel else (),

@@ -1,0 +1,70 @@
+"""Plans for the engines that run at scale."""
+
+from itertools import product
+
+import pytest
+
+from steptime import SteptimeError, Train, plan, predict_cases
+
+JOB = Train(model="llama-3.1-70b", engine="megatron", device="h100-sxm", seq=4096, tokens=10**11)
+
+
+def every_layout(gpus, global_batch):
+    for tp, pp, chunks, batch, checkpointing in product(
+        (1, 2, 4, 8), (1, 2, 4, 8, 16), (1, 2, 5, 10), (1, 2, 4), (False, True)
+    ):
+        if gpus % (tp * pp) == 0 and (chunks == 1 or pp > 1):
+            accumulation, rest = divmod(global_batch, gpus // (tp * pp) * batch)
+            if not rest and (chunks == 1 or accumulation % pp == 0):
+                layout = {"tensor_parallel": tp, "pipeline_parallel": pp, "virtual_stages": chunks}
+                yield JOB.replace(
+                    gpus=gpus, batch=batch, accumulation=accumulation, checkpointing=checkpointing, **layout
+                )
+
+
+def test_the_winner_is_as_fast_as_any_roomy_layout_of_a_whole_grid():
+    best = plan(JOB, gpus=64, global_batch=256, price=2).best
+    answers = predict_cases(every_layout(64, 256))
+    roomy = [answer.hours for answer in answers if answer.fits and answer.reserved_memory_bytes < 0.95 * 79.6 * 2**30]
+    assert best.fits
+    assert best.hours <= 1.01 * min(roomy)
+    assert best.case.batch * best.case.accumulation * best.case.data_parallel == 256
+
+
+def test_the_winner_is_printed_as_the_engines_own_flags():
+    found = plan(JOB, gpus=64, global_batch=256, price=2, tensor_parallel=4, pipeline_parallel=4, virtual_stages=5)
+    (flags,) = found.commands
+    assert "--tensor-model-parallel-size 4 --pipeline-model-parallel-size 4" in flags
+    assert "--num-virtual-stages-per-pipeline-rank 5" in flags
+    assert "--global-batch-size 256" in flags
+
+
+@pytest.mark.parametrize(
+    ("engine", "key"), [("torchtitan", "parallelism.tensor_parallel_degree=2"), ("nanotron", "parallelism.tp=2")]
+)
+def test_other_engines_print_their_configs_keys(engine, key):
+    job = JOB.replace(model="llama-3.1-8b", engine=engine)
+    assert key in plan(job, gpus=8, price=2, tensor_parallel=2).commands[0].split()
+
+
+def test_experts_are_spread_when_one_gpu_cannot_hold_them():
+    # 30B parameters at 6 bytes each are more than a GPU has, and one stage leaves only experts to split.
+    best = plan(JOB.replace(model="qwen3-30b-a3b"), gpus=16, price=2, tensor_parallel=1, pipeline_parallel=1).best
+    assert best.case.expert_parallel >= 8
+
+
+def test_a_deadline_sets_the_gpu_count():
+    # 6 x 70e9 x 1e11 FLOPs take 11,800 GPU-hours at an H100's peak, so two days need over 245 GPUs.
+    best = plan(JOB, deadline="2d", price=2).best
+    assert best.hours <= 48
+    assert 256 < best.case.gpus <= 2048
+
+
+def test_sizes_that_cannot_divide_the_gpus_are_refused():
+    with pytest.raises(SteptimeError, match="do not divide 12 GPUs"):
+        plan(JOB, gpus=12, tensor_parallel=8, price=2)
+
+
+def test_a_model_too_large_for_the_gpus_says_so():
+    found = plan(JOB.replace(model="llama-3.1-405b"), gpus=8, price=2)
+    assert (found.best, found.binding) == (None, ("memory",))
