@@ -12,7 +12,7 @@ from steptime.ops.gemm import Gemm
 Recompute = Literal["none", "until_saved", "whole", "attention", "alternate_matmuls"]
 
 
-class Checkpoint(NamedTuple):
+class RecomputeSplit(NamedTuple):
     """One tape's forward kernels, split by whether they run again."""
 
     replayed: list[Recorded]
@@ -20,24 +20,24 @@ class Checkpoint(NamedTuple):
     kept: Bytes
 
 
-def checkpoint(tape: Tape, policy: Recompute, input_bytes: Bytes) -> Checkpoint:
+def checkpoint(tape: Tape, policy: Recompute, input_bytes: Bytes) -> RecomputeSplit:
     records, saved = tape.forward.records, tape.footprint.saved
     match policy:
         case "none":
-            return Checkpoint([], records, saved)
+            return RecomputeSplit([], records, saved)
         case "until_saved":
-            return Checkpoint(records[: tape.replayed], records[tape.replayed :], input_bytes)
+            return RecomputeSplit(records[: tape.replayed], records[tape.replayed :], input_bytes)
         case "whole":
-            return Checkpoint(records, [], input_bytes)
+            return RecomputeSplit(records, [], input_bytes)
         case "attention":
             scores = [record for record in records if _mixes_tokens(record)]
             others = [record for record in records if not _mixes_tokens(record)]
-            return Checkpoint(scores, others, Bytes(saved.token, fixed=saved.fixed))
+            return RecomputeSplit(scores, others, Bytes(saved.token, fixed=saved.fixed))
         case "alternate_matmuls":
             return _alternate_matmuls(tape, input_bytes)
 
 
-def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> Checkpoint:
+def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> RecomputeSplit:
     """Keeps the output of attention, of every other matmul, and of the sums between GPUs. All else runs again."""
     replayed, skipped = [], []
     kept_values, matmuls, after_attention = 0.0, 0, False
@@ -51,7 +51,7 @@ def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> Checkpoint:
         after_attention = after_attention or _mixes_tokens(record)
         (skipped if keeps else replayed).append(record)
     sums = 2 if tape.setup.parallel.tp > 1 else 0
-    return Checkpoint(replayed, skipped, input_bytes * (1 + sums) + Bytes(kept_values * tape.size))
+    return RecomputeSplit(replayed, skipped, input_bytes * (1 + sums) + Bytes(kept_values * tape.size))
 
 
 def _mixes_tokens(record: Recorded) -> bool:

@@ -8,7 +8,7 @@ from steptime.spec.architecture import Architecture, Layer, tally
 from steptime.spec.blocks import FeedForward, Linear, Mixer, Mlp, Recurrent
 from steptime.spec.dtypes import WeightFormat
 from steptime.spec.models.quantization.modules import Containers, containers_of
-from steptime.spec.models.quantization.scheme import Scheme
+from steptime.spec.models.quantization.scheme import QuantizationScheme
 
 #: Takes a linear layer and the paths, within its layer, of the module that holds it.
 Choose = Callable[[Linear, Sequence[str]], WeightFormat | None]
@@ -18,7 +18,7 @@ _EXPERT_NAMES = {"gate_up_proj": ("gate_proj", "w1"), "down_proj": ("w2",)}
 _SHARED_EXPERTS = ("shared_experts", "shared_expert", "shared_mlp")
 
 
-def quantized(architecture: Architecture, scheme: Scheme) -> Architecture:
+def quantized(architecture: Architecture, scheme: QuantizationScheme) -> Architecture:
     """Routers, norms and embeddings stay in 16 bits."""
     containers = containers_of(architecture.family)
     known: dict[Hashable, Layer] = {}

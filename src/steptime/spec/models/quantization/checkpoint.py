@@ -8,7 +8,7 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.models.config import ModelConfig
 from steptime.spec.models.quantization.apply import quantized, quantized_weights, rescaled
 from steptime.spec.models.quantization.headers import StoredWeights
-from steptime.spec.models.quantization.scheme import Scheme, fp8, not_modelled
+from steptime.spec.models.quantization.scheme import QuantizationScheme, fp8, not_modelled
 from steptime.spec.models.quantization.tools import read_scheme
 
 #: Where ModelOpt, AutoGPTQ and early AutoAWQ write their settings, beside config.json.
@@ -55,7 +55,7 @@ def with_checkpoint_formats(
     return _checked(model, file_bytes, plain_bytes + expected)
 
 
-def _scheme(config: ModelConfig, stored: StoredWeights | None) -> Scheme | None:
+def _scheme(config: ModelConfig, stored: StoredWeights | None) -> QuantizationScheme | None:
     # compressed-tensors once wrote to compression_config.
     for key in ("quantization_config", "compression_config"):
         if config.get(key):
@@ -63,11 +63,11 @@ def _scheme(config: ModelConfig, stored: StoredWeights | None) -> Scheme | None:
     if config.get("quantization"):
         raise not_modelled("MLX's quantization")
     if str(config.get("dtype") or config.get("torch_dtype")).startswith("float8"):
-        return Scheme(fp8())
+        return QuantizationScheme(fp8())
     if stored is None or stored.packed_bytes < stored.plain_params / 2:
         return None
     if stored.fp8_bytes > 0.9 * stored.packed_bytes:
-        return Scheme(fp8())
+        return QuantizationScheme(fp8())
     raise not_modelled("The quantisation of its safetensors files, which no quantization_config describes,")
 
 

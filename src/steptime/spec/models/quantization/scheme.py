@@ -16,14 +16,14 @@ class FormatRule(NamedTuple):
     format: WeightFormat | None
 
 
-class Scheme(NamedTuple):
+class QuantizationScheme(NamedTuple):
     #: For the linear layers that no rule picks. The LM head is quantised only by a rule.
     default: WeightFormat | None
     #: The first that picks a module decides.
     rules: tuple[FormatRule, ...] = ()
     kv_format: str | None = None
 
-    def with_rule(self, patterns: Iterable[str], format: WeightFormat | None) -> "Scheme":
+    def with_rule(self, patterns: Iterable[str], format: WeightFormat | None) -> "QuantizationScheme":
         """With a rule that overrides all earlier ones."""
         modules = Patterns(patterns)
         return self._replace(rules=(FormatRule(modules, format), *self.rules)) if modules else self

@@ -1,4 +1,4 @@
-"""Reads the quantization_config of each tool into a `Scheme`."""
+"""Reads the quantization_config of each tool into a `QuantizationScheme`."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from math import prod
 
 from steptime.spec.dtypes import DTYPE_BYTES, WeightFormat
 from steptime.spec.models.config import ModelConfig
-from steptime.spec.models.quantization.scheme import Scheme, fp4, fp8, integers, mxfp8, not_modelled
+from steptime.spec.models.quantization.scheme import QuantizationScheme, fp4, fp8, integers, mxfp8, not_modelled
 
 _SKIP_KEYS = (
     "modules_to_not_convert",
@@ -19,7 +19,7 @@ _SKIP_KEYS = (
 _ROUTED_EXPERTS = ["experts"]
 
 
-def read_scheme(config: ModelConfig) -> Scheme:
+def read_scheme(config: ModelConfig) -> QuantizationScheme:
     method = _method(config)
     if method not in _READERS:
         raise not_modelled(f"quant_method {method!r}")
@@ -39,17 +39,19 @@ def _method(config: ModelConfig) -> str | None:
     return "modelopt" if config.get("quant_algo") or config.get("kv_cache_quant_algo") else None
 
 
-def _bitsandbytes(config: ModelConfig) -> Scheme:
+def _bitsandbytes(config: ModelConfig) -> QuantizationScheme:
     if config.flag("load_in_8bit"):
-        return Scheme(WeightFormat("int8", 1))
+        return QuantizationScheme(WeightFormat("int8", 1))
     if not config.flag("load_in_4bit"):
         raise config.fault("load_in_4bit", "true, unless load_in_8bit is")
     # Without double quantisation, each 64 weights keep their scale in fp32.
-    return Scheme(WeightFormat("nf4", DTYPE_BYTES["nf4"] if config.flag("bnb_4bit_use_double_quant") else 0.5 + 4 / 64))
+    return QuantizationScheme(
+        WeightFormat("nf4", DTYPE_BYTES["nf4"] if config.flag("bnb_4bit_use_double_quant") else 0.5 + 4 / 64)
+    )
 
 
-def _fp8(config: ModelConfig) -> Scheme:
-    scheme = Scheme(fp8(_block(config, "weight_block_size")))
+def _fp8(config: ModelConfig) -> QuantizationScheme:
+    scheme = QuantizationScheme(fp8(_block(config, "weight_block_size")))
     experts = config.get("expert_dtype") or config.get("store_dtype")
     if experts in ("fp4", "mxfp4"):
         return scheme.with_rule(_ROUTED_EXPERTS, fp4("mxfp4", "fp8"))
@@ -65,9 +67,9 @@ def _block(config: ModelConfig, key: str) -> int | None:
     return prod(ModelConfig({key: side}, {}).size(key) for side in sides) if sides else None
 
 
-def _mxfp4(_: ModelConfig) -> Scheme:
+def _mxfp4(_: ModelConfig) -> QuantizationScheme:
     """gpt-oss. Blackwell's kernel for it takes fp8 activations."""
-    return Scheme(None).with_rule(_ROUTED_EXPERTS, fp4("mxfp4", "fp8"))
+    return QuantizationScheme(None).with_rule(_ROUTED_EXPERTS, fp4("mxfp4", "fp8"))
 
 
 def _group(config: ModelConfig, default: int = 128) -> int | None:
@@ -75,12 +77,12 @@ def _group(config: ModelConfig, default: int = 128) -> int | None:
     return max(config.size("group_size", default, least=-1), 0) or None
 
 
-def _gptq(config: ModelConfig) -> Scheme:
+def _gptq(config: ModelConfig) -> QuantizationScheme:
     def format_of(settings: ModelConfig) -> WeightFormat:
         return integers(str(config.get("quant_method")), settings.size("bits", 4), _group(settings), zeros=True)
 
     default = format_of(config)
-    scheme = Scheme(default).with_rule(["lm_head"] if config.flag("lm_head") else [], default)
+    scheme = QuantizationScheme(default).with_rule(["lm_head"] if config.flag("lm_head") else [], default)
     # GPTQModel's settings by module. Each key is a regular expression, after -: if the modules are left out.
     dynamic = config.section("dynamic")
     for key in reversed(list(dynamic)):
@@ -89,14 +91,14 @@ def _gptq(config: ModelConfig) -> Scheme:
     return scheme
 
 
-def _auto_round(config: ModelConfig) -> Scheme:
+def _auto_round(config: ModelConfig) -> QuantizationScheme:
     overrides, by_format = config.section("extra_config"), defaultdict(list)
     for key in overrides:
         is_expression = ".*" in key or "\\" in key
         by_format[_auto_round_format(overrides.section(key, config.values()))].append(
             f"re:{key}" if is_expression else key
         )
-    scheme = Scheme(_auto_round_format(config))
+    scheme = QuantizationScheme(_auto_round_format(config))
     for format, modules in by_format.items():
         scheme = scheme.with_rule(modules, format)
     return scheme
@@ -116,10 +118,10 @@ def _auto_round_format(settings: ModelConfig) -> WeightFormat | None:
     raise not_modelled(f"auto-round with {bits}-bit {kind!r} weights")
 
 
-def _compressed_tensors(config: ModelConfig) -> Scheme:
+def _compressed_tensors(config: ModelConfig) -> QuantizationScheme:
     if config.section("sparsity_config").get("format", "dense") != "dense":
         raise not_modelled("sparse compression")
-    groups, scheme = config.section("config_groups"), Scheme(None, kv_format=_kv_format(config))
+    groups, scheme = config.section("config_groups"), QuantizationScheme(None, kv_format=_kv_format(config))
     if not groups.values() and not scheme.kv_format:
         raise not_modelled("compressed-tensors with no config_groups")
     for name in reversed(list(groups)):
@@ -158,11 +160,11 @@ def _kv_format(config: ModelConfig) -> str | None:
     return str(scheme).lower() if scheme and str(scheme).lower() != "none" else None
 
 
-def _modelopt(config: ModelConfig) -> Scheme:
+def _modelopt(config: ModelConfig) -> QuantizationScheme:
     has_one_format = config.get("quant_algo") not in (None, "MIXED_PRECISION")
     if not config.get("quant_algo") and not _kv_format(config):
         raise config.fault("quant_algo", "ModelOpt's name for the format, here or in hf_quant_config.json")
-    return Scheme(_modelopt_format(config) if has_one_format else None, kv_format=_kv_format(config))
+    return QuantizationScheme(_modelopt_format(config) if has_one_format else None, kv_format=_kv_format(config))
 
 
 def _modelopt_format(settings: ModelConfig) -> WeightFormat:
@@ -190,7 +192,7 @@ _MODELOPT = {
 }
 
 
-def _with_modelopt_layers(scheme: Scheme, config: ModelConfig) -> Scheme:
+def _with_modelopt_layers(scheme: QuantizationScheme, config: ModelConfig) -> QuantizationScheme:
     layers, by_format = config.section("quantized_layers"), defaultdict(list)
     if not layers.values():
         raise config.fault("quantized_layers", "the format of each module, since quant_algo is MIXED_PRECISION")
@@ -201,10 +203,12 @@ def _with_modelopt_layers(scheme: Scheme, config: ModelConfig) -> Scheme:
     return scheme
 
 
-def _quark(config: ModelConfig) -> Scheme:
+def _quark(config: ModelConfig) -> QuantizationScheme:
     """AMD's. Its settings by module are under wildcards, and the first that fits applies."""
     caches_in_fp8 = bool(config.section("export").get("kv_cache_group"))
-    scheme = Scheme(_quark_format(config.section("global_quant_config")), kv_format="fp8" if caches_in_fp8 else None)
+    scheme = QuantizationScheme(
+        _quark_format(config.section("global_quant_config")), kv_format="fp8" if caches_in_fp8 else None
+    )
     layers = config.section("layer_quant_config")
     for pattern in reversed(list(layers)):
         scheme = scheme.with_rule([pattern], _quark_format(layers.section(pattern)))
@@ -223,7 +227,7 @@ def _quark_format(settings: ModelConfig) -> WeightFormat:
     raise not_modelled(f"Quark with {str(weight.get('dtype'))[:40]!r} weights")
 
 
-_READERS: dict[str | None, Callable[[ModelConfig], Scheme]] = {
+_READERS: dict[str | None, Callable[[ModelConfig], QuantizationScheme]] = {
     "auto-round": _auto_round,
     "auto_round": _auto_round,
     "intel/auto-round": _auto_round,
@@ -236,5 +240,5 @@ _READERS: dict[str | None, Callable[[ModelConfig], Scheme]] = {
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
     "quark": _quark,
-    "mxfp8": lambda _: Scheme(mxfp8()),
+    "mxfp8": lambda _: QuantizationScheme(mxfp8()),
 }
