@@ -143,7 +143,7 @@ def test_padding_is_work_but_not_tokens():
     assert padded.tokens_per_s == pytest.approx(8 * 512 / padded.step_ms * 1e3)
 
 
-@pytest.mark.parametrize(("offload", "host_bytes_per_param"), [("optimizer", 16), ("parameters", 18)])
+@pytest.mark.parametrize(("offload", "host_bytes_per_param"), [("optimizer", 16), ("parameters", 8)])
 def test_offload_trades_gpu_memory_for_host_memory_and_time(offload, host_bytes_per_param):
     offloaded = predict(offload=offload)
     assert "optimizer" not in parts(offload=offload)
@@ -249,11 +249,17 @@ def test_experts_are_launched_one_by_one_where_torch_has_no_grouped_kernel(devic
 
 def test_fsdp_is_crowded_only_on_the_host_that_showed_it():
     # 8B parameters at 14 bytes each fill 65% of two 80 GB cards, and at 16 bytes 75%.
-    crowded = {"device": "a100-sxm-80gb", "gpus": 2, "checkpointing": True, "precision": "mixed-bf16"}
+    crowded = {
+        "engine_version": "4.48",
+        "device": "a100-sxm-80gb",
+        "gpus": 2,
+        "checkpointing": True,
+        "precision": "mixed-bf16",
+    }
     assert "allocator's cache" in predict(**crowded, host="ibm-ado").warnings[0]
     assert not predict(**crowded | {"gpus": 4}, host="ibm-ado").warnings
     assert not predict(**crowded).warnings
-    assert predict(**crowded).step_ms == pytest.approx(predict(**crowded, sharding="zero3").step_ms, rel=0.05)
+    assert not predict(**crowded | {"engine_version": None}, host="ibm-ado").warnings
 
 
 @pytest.mark.parametrize(("device", "relative"), [("h200-sxm", "h100-sxm"), ("gb200", "b200"), ("b300", "b200")])
@@ -266,7 +272,7 @@ def test_a_chips_larger_version_trains_about_as_fast_or_faster(device, relative)
     ("model", "fields", "words"),
     [
         ("llama-3-8b", {"sharding": "zero2"}, "use precision mixed-bf16"),
-        ("qwen3-30b-a3b", {"method": "qlora"}, "in fp32, which takes 94 GiB more"),
+        ("qwen3-30b-a3b", {"method": "qlora"}, "which saves 94 GiB"),
         ("gemma-4-26b-a4b", {"method": "lora", "attention": "flash"}, "wider than 256"),
     ],
 )

@@ -44,7 +44,7 @@ ModelArgument = Annotated[str, _MODEL]
 OptionalModelArgument = Annotated[str | None, _MODEL]
 
 Command = Callable[..., None]
-_BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0", "selective"}
+_BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0", "selective", "layers"}
 
 
 def new_app(help: str | None = None) -> typer.Typer:

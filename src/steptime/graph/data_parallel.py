@@ -107,10 +107,10 @@ def transfers_of(case: Train, holders: list[Holders], scheme: Scheme, weights: W
     elif holders[0].group.ranks > 1:
         transfers = _replicated(case, holders, weights)
     depth = max(sum(unit.copies for unit in weights.layers), 1)
-    if case.offload == "parameters":
+    if "parameters" in case.offload:
         transfers = transfers.with_host_copies(weights.weight_bytes / scheme.weight_shards, depth)
         transfers = transfers._replace(units=transfers.units or depth)
-    if case.offload in ("optimizer", "parameters"):
+    if case.updates_on_host:
         to_host = Launch(HostCopy(weights.gradient_bytes / scheme.optimizer_shards / depth), "offload", depth)
         transfers = transfers._replace(reduce=(*transfers.reduce, to_host))
     return transfers._replace(tensors=sum(unit.copies * unit.tensors for unit in weights.layers))
@@ -120,7 +120,7 @@ def buffer_bytes(case: Train, replicas: float, scheme: Scheme, weights: Weights)
     """Gradient buckets that stay allocated."""
     if scheme.flat_buffers:
         return weights.trainable_params * weights.trainable_size if scheme.narrow_gradients else 0
-    if case.offload == "optimizer" or (replicas > 1 and case.sharding.startswith("zero")):
+    if "optimizer" in case.offload or (replicas > 1 and case.sharding.startswith("zero")):
         return min(weights.trainable_params, ZERO_BUCKET_PARAMS) * weights.trainable_size
     if replicas > 1 and not scheme.gathers:
         # Without gradient_as_bucket_view, DDP's buckets are a second copy of the gradients.

@@ -68,6 +68,8 @@ class Memory(NamedTuple):
     host_bytes: float = 0
     #: On the GPU, but outside torch's allocator.
     unmanaged_bytes: float = 0
+    #: Host memory on each node while the checkpoint loads, where whole copies of the model pass through it.
+    loading_host_bytes: float = 0
 
     @property
     def peak_bytes(self) -> float:

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from steptime.graph.graph import Launch, Stage
+from steptime.graph.graph import Graph, Launch, Stage
 from steptime.graph.weights import Weights
 from steptime.ops.collective import HostCopy
+from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Stream
 from steptime.spec.case import Train
+from steptime.spec.device import Device
 from steptime.spec.dtypes import PRECISIONS
 
 
@@ -29,12 +31,22 @@ _RECIPES = {
     "adamw": _Recipe(states=2, scratch=1, traffic=20, kernels=8),
     "adamw-fused": _Recipe(states=2, scratch=0, traffic=7, kernels=1),
     "adamw-8bit": _EIGHT_BIT,
+    # torchao's 4-bit states have an fp32 scale for each 128 values.
+    "adamw-4bit": _EIGHT_BIT._replace(fixed_state_bytes=1 + 8 / 128),
+    "paged-adamw": _EIGHT_BIT._replace(fixed_state_bytes=8),
     "paged-adamw-8bit": _EIGHT_BIT,
+    # One momentum for each matrix of the layers. All else falls to AdamW, and has two.
+    "muon": _Recipe(states=1, scratch=0, traffic=14, kernels=8, per_tensor=True),
     "adafactor": _Recipe(states=0, scratch=0, traffic=18, kernels=18, per_tensor=True),
     "sgd": _Recipe(states=0, scratch=0, traffic=3, kernels=1),
 }
 # Adafactor holds an fp32 gradient, weight, update and square of the tensor that it is updating.
 _ADAFACTOR_SCRATCH_BYTES = 16
+_NEWTON_SCHULZ_STEPS = 5
+# The update is bound by host memory, of which one process reaches about a third on a server.
+_PARALLEL_HOST_UPDATES = 3
+# What paged state leaves free: the CUDA context, and the allocator's slack as a share of the tensors.
+_PAGING_HEADROOM_BYTES, _PAGING_HEADROOM_SHARE = 1.5 * 2**30, 0.03
 
 
 class Update(NamedTuple):
@@ -50,7 +62,7 @@ class Update(NamedTuple):
 def lower_update(case: Train, weights: Weights, shards: float) -> Update:
     """The step on one GPU, which holds the state of one in `shards` parameters."""
     recipe, params = _RECIPES[case.optimizer], weights.trainable_params / shards
-    if case.offload in ("optimizer", "parameters"):
+    if case.updates_on_host:
         return _on_host(case, recipe, weights, params)
     master = PRECISIONS[case.precision].master_copy
     size = 4.0 if master else weights.trainable_size
@@ -58,9 +70,15 @@ def lower_update(case: Train, weights: Weights, shards: float) -> Update:
     scratch = params * recipe.scratch * size
     if case.optimizer == "adafactor":
         scratch += min(weights.largest_trainable, params) * _ADAFACTOR_SCRATCH_BYTES
+    if case.optimizer == "muon":
+        state += weights.outer.trainable_params / shards * size
+    if case.optimizer_in_backward:
+        scratch = min(scratch, weights.largest_trainable * _ADAFACTOR_SCRATCH_BYTES)
     calls = recipe.kernels * (weights.trainable_tensors if recipe.per_tensor else 1)
     traffic = params * (recipe.traffic * size + 2 * recipe.fixed_state_bytes)
     launches = [Launch(Stream(traffic / calls, new_share=0), "optimizer", calls)]
+    if case.optimizer == "muon":
+        launches += _newton_schulz(weights, shards, PRECISIONS[case.precision].activations)
     master_bytes = params * 4 if master else 0
     if master:
         # Gradients are cast up before the step, and weights down after it.
@@ -74,13 +92,44 @@ def lower_update(case: Train, weights: Weights, shards: float) -> Update:
         "dispatch_us": calls,
     }
     stage = Stage("optimizer", launches, queued=queued, scaled_by="optimizer_factor", queued_early=True)
-    paged = state if case.optimizer == "paged-adamw-8bit" else 0
+    paged = state if case.optimizer.startswith("paged") else 0
     return Update(stage, state - paged + master_bytes, scratch, paged)
 
 
+def with_paging(graph: Graph, device: Device) -> Graph:
+    """The driver evicts paged state to the host when tensors need its room, and fetches it for each update."""
+    memory = graph.memory
+    room = device.memory_bytes - _PAGING_HEADROOM_BYTES - (1 + _PAGING_HEADROOM_SHARE) * memory.peak_bytes
+    evicted = memory.unmanaged_bytes - max(room, 0)
+    if evicted <= 0:
+        return graph
+    warning = f"{evicted / 2**30:.1f} GiB of the paged optimizer moves to the host and back in every step."
+    return graph._replace(
+        stages=[*graph.stages, Stage("optimizer", (Launch(HostCopy(evicted), "offload", 2),))],
+        memory=memory._replace(unmanaged_bytes=max(room, 0), host_bytes=memory.host_bytes + evicted),
+        warnings=(*graph.warnings, warning),
+    )
+
+
+def _newton_schulz(weights: Weights, shards: float, dtype: str) -> list[Launch]:
+    """Each step on an m x n update X, m <= n, is A = X X', then B = bA + cAA, then X = aX + BX."""
+    launches = []
+    for rows, columns, copies in weights.trained_matrices:
+        short, long = sorted((rows, columns))
+        gemms = (
+            Gemm(short, short, long, dtype),
+            Gemm(short, short, short, dtype),
+            Gemm(short, long, short, dtype, "nn"),
+        )
+        launches += [Launch(gemm, "optimizer", _NEWTON_SCHULZ_STEPS * copies / shards) for gemm in gemms]
+    return launches
+
+
 def _on_host(case: Train, recipe: _Recipe, weights: Weights, params: float) -> Update:
-    """ZeRO-Offload: the CPU updates fp32 weights, gradients and state, and sends the new weights back."""
-    gpus_per_node = case.gpus // case.node_count
-    launches = [] if case.offload == "parameters" else [Launch(HostCopy(params * weights.trainable_size), "offload")]
-    stage = Stage("optimizer", launches, blocking={"cpu_optimizer_us": params * gpus_per_node / 1e6})
-    return Update(stage, host_bytes=params * (8 + 4 * recipe.states + recipe.fixed_state_bytes))
+    """ZeRO-Offload updates fp32 copies on the CPU, and sends new weights back. FSDP updates its shards as they are."""
+    in_place = "parameters" in case.offload and case.sharding != "zero3" and not PRECISIONS[case.precision].master_copy
+    size, own_copy = (weights.trainable_size, 0) if in_place else (4, 4)
+    turns = max(case.gpus // case.node_count / _PARALLEL_HOST_UPDATES, 1)
+    launches = [] if "parameters" in case.offload else [Launch(HostCopy(params * weights.trainable_size), "offload")]
+    stage = Stage("optimizer", launches, blocking={"cpu_optimizer_us": params * size / 4 * turns / 1e6})
+    return Update(stage, host_bytes=params * (own_copy + size * (1 + recipe.states) + recipe.fixed_state_bytes))

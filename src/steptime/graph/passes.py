@@ -58,7 +58,7 @@ def training_pass(model: Architecture, setup: PassSetup, loss: str, recompute: R
     layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
     layer_input = Bytes(model.hidden * setup.weight_size * setup.parallel.token_share)
     checkpoints = [checkpoint(tape, recompute, layer_input) for tape in layers]
-    if setup.trains_weights or loss not in WHOLE_LOSSES:
+    if setup.trains_head or loss not in WHOLE_LOSSES:
         # The LM head's input, for its weight's gradient or to compute the logits again.
         ends.hold(saved=model.hidden * setup.size * ends.saved_input_share)
     return TrainingPass(

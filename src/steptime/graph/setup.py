@@ -23,6 +23,12 @@ class Kernels(NamedTuple):
     activation: Fusion = "eager"
     #: Casts, dropout, adapters' arithmetic, residual adds and the loss join their neighbours' kernels.
     compiled: bool = False
+    #: Only the layers are compiled.
+    eager_loss: bool = False
+    #: The caller holds on to the 16-bit logits through the backward pass, as a plain loop does and Trainer does not.
+    keeps_logits: bool = True
+    #: Evaluation runs the training loss, and so holds no more logits than that does.
+    evaluates_through_loss: bool = False
     #: The residual is added inside the next block's norm.
     residual_in_norm: bool = False
     #: Projections of one input, such as q, k and v, are one matmul.
@@ -77,6 +83,13 @@ class Adapters(NamedTuple):
     #: The ranks on the routed experts' input and output projections, or 0, and whether routers are adapted too.
     expert_ranks: tuple[int, int] = (0, 0)
     routers: bool = False
+    dora: bool = False
+    #: One autograd function for each block, as in Unsloth's fast_lora.py.
+    fused: bool = False
+    #: embed_tokens or lm_head, each of which peft copies and trains in full.
+    saved_modules: frozenset[str] = frozenset()
+    #: Targets that the model does not have, which peft passes over.
+    absent: tuple[str, ...] = ()
 
 
 class PassSetup(NamedTuple):
@@ -109,6 +122,10 @@ class PassSetup(NamedTuple):
     @property
     def weight_size(self) -> float:
         return DTYPE_BYTES[self.weight_dtype]
+
+    @property
+    def trains_head(self) -> bool:
+        return self.trains_weights or bool(self.adapters and "lm_head" in self.adapters.saved_modules)
 
     @property
     def plain_matmul(self) -> str:

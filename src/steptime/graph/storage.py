@@ -126,11 +126,11 @@ def head_of(model: Architecture) -> Linear:
 def matrices(model: Architecture) -> Iterator[tuple[Part, Linear, int]]:
     """Each weight matrix that can be quantised, with its number of copies in the model."""
     for layer, count in model.layers:
-        yield from ((part, linear, count * copies) for part, linear, copies in _layer_matrices(layer))
+        yield from ((part, linear, count * copies) for part, linear, copies in layer_matrices(layer))
     yield "head", head_of(model), 1
 
 
-def _layer_matrices(layer: Layer) -> Iterator[tuple[Part, Linear, int]]:
+def layer_matrices(layer: Layer) -> Iterator[tuple[Part, Linear, int]]:
     mixer, block = layer.mixer, layer.feed_forward
     indexer = mixer.indexer if mixer and not isinstance(mixer, Recurrent) else None
     for holder in (mixer, indexer, layer.extras):

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from steptime.graph.quirks import quirks_of
 from steptime.graph.setup import Adapters, PassSetup
-from steptime.graph.storage import weights_in
+from steptime.graph.storage import layer_matrices, weights_in
 from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Attention, Experts, LatentAttention, Linear
 from steptime.spec.dtypes import DTYPE_BYTES
-from steptime.spec.errors import SteptimeError, suggest
 
 # Beside its linear layers and norms, a layer has itself, two blocks and an activation. peft wraps each adapted weight.
 _LAYER_MODULES, _ADAPTER_MODULES = 4, 10
@@ -27,16 +25,23 @@ class Unit(NamedTuple):
     tensors: int
 
 
+class Matrices(NamedTuple):
+    rows: int
+    columns: int
+    copies: int
+
+
 class Weights(NamedTuple):
     outer: Unit
     layers: tuple[Unit, ...]
     weight_bytes: float
     trainable_params: float
     trainable_tensors: int
+    #: The mean, where adapters and whole modules train in different formats.
     trainable_size: float
     largest_trainable: float
-    #: Routed experts' parameters that are counted as quantised.
-    quantized_expert_params: float
+    #: In the layers.
+    trained_matrices: tuple[Matrices, ...]
     #: About how many nn.Modules make up the model.
     modules: int
     #: Bytes in a gradient, where the engine keeps them wider than the weights.
@@ -60,59 +65,72 @@ def linear_modules(layer: Layer) -> Iterator[Linear]:
 
 
 @lru_cache(maxsize=256)
-def adapters_of(architecture: Architecture, lora_targets: str, rank: int, dropout: bool, dtype: str) -> Adapters:
-    known = {linear.name for layer, _ in architecture.layers for linear in linear_modules(layer)}
-    experts = quirks_of(architecture).expert_targets
-    known.update((*experts, "gate") if experts else ())
-    targets = known if lora_targets == "all-linear" else {name.strip() for name in lora_targets.split("+")}
-    for name in sorted(targets - known):
-        raise SteptimeError(
-            f"lora_targets names {name!r}, which is not a linear layer in {architecture.family}'s blocks."
-            f"{suggest(name, known)} Choose from {'+'.join(sorted(known))}, or all-linear"
-        )
-    # The experts' gate and up projections are one weight, which takes both their ranks.
-    gate, up, down = (name in targets for name in experts or ("", "", ""))
-    return Adapters(rank, frozenset(targets), dropout, dtype, (rank * (gate + up), rank * down), "gate" in targets)
-
-
-@lru_cache(maxsize=256)
 def weigh(architecture: Architecture, setup: PassSetup) -> Weights:
-    size, adapters, quantized = setup.weight_size, setup.adapters, setup.storage.format
+    size, adapters = setup.weight_size, setup.adapters
     trainable_size = DTYPE_BYTES[adapters.dtype] if adapters else size
-    layers, expert_params, norm_tensors = [], 0, architecture.norm_params // architecture.hidden
-    largest, modules = 0 if adapters else architecture.vocab * architecture.hidden, 0
+    layers, norm_tensors = [], architecture.norm_params // architecture.hidden
+    matrices: list[Matrices] = []
+    modules = 0
     for layer, count in architecture.layers:
         linears, params = list(linear_modules(layer)), architecture.layer_params(layer)
-        routed = _routed_params(layer)
-        stored = params * size
-        if quantized:
-            stored += (weights_in(linears) + routed) * (DTYPE_BYTES[quantized] - size)
-            expert_params += count * routed
-        tensors = sum(1 + linear.bias for linear in linears) + layer.norms * norm_tensors + 3 * bool(routed)
+        stored = params * size - _quantization_saving(layer, setup)
+        stacks = 3 if isinstance(layer.feed_forward, Experts) else 0
+        tensors = sum(1 + linear.bias for linear in linears) + layer.norms * norm_tensors + stacks
         modules += count * (len(linears) + layer.norms + _LAYER_MODULES)
         if adapters:
-            adapted = _adapted(layer, adapters)
-            sizes = [rank * side for linear, rank in adapted if rank for side in (linear.inputs, linear.outputs)]
-            layers.append(Unit(count, stored + sum(sizes) * trainable_size, sum(sizes), len(sizes), tensors))
-            modules += count * len(sizes) // 2 * _ADAPTER_MODULES
+            adapted = [(linear, rank) for linear, rank in _adapted(layer, adapters) if rank]
+            own = [Matrices(rank, side, count) for linear, rank in adapted for side in (linear.inputs, linear.outputs)]
+            magnitudes = [linear.outputs for linear, _ in adapted] if adapters.dora else []
+            trained = sum(one.rows * one.columns for one in own) + sum(magnitudes)
+            layers.append(Unit(count, stored + trained * trainable_size, trained, len(own) + len(magnitudes), tensors))
+            modules += count * len(adapted) * _ADAPTER_MODULES
         else:
-            sizes = [*(linear.params for linear in linears), routed * 2 // 3]
+            own = [Matrices(linear.outputs, linear.inputs, count * copies) for linear, copies in layer.matrices()]
             layers.append(Unit(count, stored, params, tensors, tensors))
-        largest = max([largest, *sizes])
-    outer = Unit(1, architecture.outer_params * size, trainable_params=0, trainable_tensors=0, tensors=3)
-    if not adapters:
-        outer = outer._replace(trainable_params=architecture.outer_params, trainable_tensors=outer.tensors)
+        matrices += own
+    outer = _outer_unit(architecture, setup)
     units = (outer, *layers)
+    trainable_params = sum(unit.copies * unit.trainable_params for unit in units)
+    if adapters and outer.trainable_params:
+        trainable_size += (size - trainable_size) * outer.trainable_params / trainable_params
+    largest = [one.rows * one.columns for one in matrices]
+    if outer.trainable_params:
+        largest.append(architecture.vocab * architecture.hidden)
+    if not adapters:
+        largest += [_routed_params(layer) * 2 // 3 for layer, _ in architecture.layers]
     return Weights(
         outer,
         tuple(layers),
         weight_bytes=sum(unit.copies * unit.weight_bytes for unit in units),
-        trainable_params=sum(unit.copies * unit.trainable_params for unit in units),
+        trainable_params=trainable_params,
         trainable_tensors=sum(unit.copies * unit.trainable_tensors for unit in units),
         trainable_size=trainable_size,
-        largest_trainable=largest,
-        quantized_expert_params=expert_params,
+        largest_trainable=max(largest, default=0),
+        trained_matrices=tuple(matrices),
         modules=modules,
+    )
+
+
+def routed_params(architecture: Architecture) -> int:
+    return sum(count * _routed_params(layer) for layer, count in architecture.layers)
+
+
+def _outer_unit(architecture: Architecture, setup: PassSetup) -> Unit:
+    params, size = architecture.outer_params, setup.weight_size
+    if not setup.adapters:
+        return Unit(1, params * size, trainable_params=params, trainable_tensors=3, tensors=3)
+    # peft trains a copy, and keeps the original beside it.
+    copies = len(setup.adapters.saved_modules)
+    copied = copies * architecture.vocab * architecture.hidden
+    return Unit(1, (params + copied) * size, trainable_params=copied, trainable_tensors=copies, tensors=3)
+
+
+def _quantization_saving(layer: Layer, setup: PassSetup) -> float:
+    formats = ((setup.storage.stored(part, linear), linear, copies) for part, linear, copies in layer_matrices(layer))
+    return sum(
+        copies * linear.inputs * linear.outputs * (setup.weight_size - stored.bytes)
+        for stored, linear, copies in formats
+        if stored
     )
 
 

@@ -107,6 +107,8 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty, const
     metrics["peak_memory_bytes"] = round(graph.memory.peak_bytes)
     if graph.memory.host_bytes:
         metrics["host_memory_bytes"] = round(graph.memory.host_bytes)
+    if graph.memory.loading_host_bytes:
+        metrics["loading_host_memory_bytes"] = round(graph.memory.loading_host_bytes)
     memory = verdict(job)
     return Result(
         case,

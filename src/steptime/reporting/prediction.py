@@ -41,6 +41,7 @@ _LABELS = {
     "kv_tokens": "KV cache tokens",
     "max_concurrency": "Max concurrency",
     "host_memory_bytes": "Host RAM a node",
+    "loading_host_memory_bytes": "Host RAM to load",
 }
 _BAR_WIDTH = 24
 # Smaller parts of the time are summed into one line.

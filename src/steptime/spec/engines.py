@@ -16,6 +16,12 @@ class EngineEntry(NamedTuple):
 
 TRAIN_ENGINES = {
     "transformers": EngineEntry("transformers.train"),
+    "trl": EngineEntry("trl"),
+    "axolotl": EngineEntry("axolotl"),
+    "llama-factory": EngineEntry("llama_factory"),
+    "ms-swift": EngineEntry("ms_swift"),
+    "torchtune": EngineEntry("torchtune"),
+    "unsloth": EngineEntry("unsloth"),
     "megatron": EngineEntry("megatron", is_large_scale=True),
     "torchtitan": EngineEntry("torchtitan", is_large_scale=True),
     "nanotron": EngineEntry("nanotron", is_large_scale=True),

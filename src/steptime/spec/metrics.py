@@ -42,6 +42,7 @@ METRICS = {
     "peak_memory_bytes": Metric("bytes", "lower"),
     "reserved_memory_bytes": Metric("bytes", "lower"),
     "host_memory_bytes": Metric("bytes", "lower"),
+    "loading_host_memory_bytes": Metric("bytes", "lower"),
     "kv_tokens": Metric("count", "higher"),
     "max_concurrency": Metric("count", "higher"),
     "compile_ms": Metric("ms", "lower"),

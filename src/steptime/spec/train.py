@@ -1,21 +1,40 @@
 """The case of one training step."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from steptime.spec.base_case import MODEL_HELP, BaseCase, Count, Positive
-from steptime.spec.engines import TRAIN_ENGINES, TrainEngineName
+from steptime.spec.engines import GENERATE_ENGINES, TRAIN_ENGINES, TrainEngineName
 
 Phase = Literal["forward", "forward-backward", "step"]
 Sharding = Literal["ddp", "zero1", "zero2", "fsdp", "hsdp", "zero3"]
-Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "paged-adamw-8bit", "adafactor", "sgd"]
+Optimizer = Literal[
+    "adamw", "adamw-fused", "adamw-8bit", "adamw-4bit", "paged-adamw", "paged-adamw-8bit", "adafactor", "muon", "sgd"
+]
+Offload = Literal["none", "optimizer", "parameters", "activations", "optimizer+activations", "parameters+activations"]
+SavedModules = Literal["embed_tokens", "lm_head", "embed_tokens+lm_head"]
 Objective = Literal["sft", "dpo", "kto", "reward", "grpo"]
 ROLLOUT_FIELDS = (
     *("rollouts", "new_tokens", "generation_engine", "generation_tensor_parallel", "generation_gpus"),
     *("memory_utilization", "sleep_mode"),
 )
+_ADAPTER_FIELDS = ("lora_rank", "lora_targets", "lora_dropout", "dora", "fused_lora", "modules_to_save", "quantization")
+# Off in every engine unless asked for, so an answer names them only when they are on.
+_RARE_SWITCHES = ("dora", "sync_each_batch", "optimizer_in_backward")
 LAYOUT_FIELDS = ("tensor_parallel", "pipeline_parallel", "virtual_stages", "context_parallel", "expert_parallel")
+
+
+def _offloads_in_order(value: object) -> object:
+    """Parts may come in any order. Offloading the parameters implies the optimizer."""
+    if not isinstance(value, str):
+        return value
+    parts = {part.strip() for part in value.split("+")}
+    return "+".join(sorted(parts - {"optimizer"} if "parameters" in parts else parts, reverse=True))
+
+
+def _modules_in_order(value: object) -> object:
+    return "+".join(sorted({part.strip() for part in value.split("+")})) if isinstance(value, str) else value
 
 
 class Train(BaseCase):
@@ -40,19 +59,35 @@ class Train(BaseCase):
     checkpointing: bool | Literal["selective"] = Field(
         default=False, description="Recompute each layer in the backward pass; selective: only part of it."
     )
-    attention: Literal["sdpa", "flash", "flash3", "eager"] = Field(default="sdpa", description="The attention kernel.")
+    attention: Literal["sdpa", "flash", "flash3", "cudnn", "eager"] = Field(
+        default="sdpa", description="The attention kernel."
+    )
     optimizer: Optimizer = Field(default="adamw-fused", description="The optimizer.")
     loss: Literal["plain", "chunked", "fused"] = Field(default="plain", description="How the logits become a loss.")
-    compile: bool = Field(default=False, description="Run under torch.compile.")
+    fused_kernels: bool = Field(default=False, description="Liger's kernels for the norms, RoPE and gated MLP.")
+    compile: bool | Literal["layers"] = Field(
+        default=False, description="Run under torch.compile; layers: each layer by itself, and not the loss."
+    )
     lora_rank: Count = Field(default=16, description="The adapters' rank.")
     lora_targets: str = Field(default="all-linear", description="all-linear, or module names joined by +.")
     lora_dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
+    dora: bool = Field(default=False, description="The adapters are DoRA's.")
+    fused_lora: bool = Field(default=False, description="Adapters run in Unsloth's or Axolotl's own kernels.")
+    modules_to_save: Annotated[SavedModules | None, BeforeValidator(_modules_in_order)] = Field(
+        default=None, description="Trained in full beside the adapters."
+    )
+    quantization: Literal["none", "int8", "int4", "nvfp4"] | None = Field(
+        default=None, description="Format of the frozen weights under lora; by default as in the config."
+    )
+    quantize_experts: bool = Field(default=False, description="Quantising the frozen weights includes stacked experts.")
     autocast: bool = Field(
         default=False, description="LoRA on 16-bit weights runs under autocast, as with Trainer's bf16=True."
     )
-    offload: Literal["none", "optimizer", "parameters", "activations"] = Field(
+    offload: Annotated[Offload, BeforeValidator(_offloads_in_order)] = Field(
         default="none", description="What is kept in host memory."
     )
+    sync_each_batch: bool = Field(default=False, description="Reduce gradients in every micro-step.")
+    optimizer_in_backward: bool = Field(default=False, description="Update each weight as soon as it has a gradient.")
     mean_seq: Positive | None = Field(default=None, description="Mean real length of a sample, at most seq.")
     packing: bool = Field(default=False, description="Pack samples into sequences of seq tokens.")
     images: int = Field(default=0, ge=0, le=10_000, description="Images in a sample; seq counts their tokens.")
@@ -83,6 +118,8 @@ class Train(BaseCase):
             raise ValueError("tokens counts the whole job; multiply it by the epochs, or give samples instead")
         if self.mean_seq and not 1 <= self.mean_seq <= self.seq:
             raise ValueError(f"mean_seq {self.mean_seq:g} must lie between 1 and the cap, seq {self.seq}")
+        if self.optimizer_in_backward and self.accumulation > 1:
+            raise ValueError("optimizer_in_backward keeps no gradients to accumulate, so accumulation must be 1")
         return self
 
     @model_validator(mode="after")
@@ -114,6 +151,14 @@ class Train(BaseCase):
         return self.gpus - (self.generation_gpus or 0) if self.objective == "grpo" else self.gpus
 
     @property
+    def generates_with_server(self) -> bool:
+        return self.generation_engine is not None and GENERATE_ENGINES[self.generation_engine].is_server
+
+    @property
+    def updates_on_host(self) -> bool:
+        return self.offload.startswith(("optimizer", "parameters"))
+
+    @property
     def sample_sequences(self) -> int:
         """A preference is a chosen and a rejected sequence."""
         return 2 if self.objective in ("dpo", "reward") else 1
@@ -137,7 +182,10 @@ class Train(BaseCase):
         if not self.images:
             idle |= {"images", "image_tokens", "train_vision"}
         if self.method == "full":
-            idle |= {"lora_rank", "lora_targets", "lora_dropout"}
+            idle.update(_ADAPTER_FIELDS)
+        if self.method != "qlora" and self.quantization is None:
+            idle.add("quantize_experts")
+        idle.update(name for name in _RARE_SWITCHES if not self.__dict__[name])
         if self.method != "lora" or self.precision not in ("bf16", "fp16"):
             idle.add("autocast")
         if self.gpus == 1:
@@ -148,7 +196,7 @@ class Train(BaseCase):
             idle.add("reference")
         if self.objective != "grpo":
             idle.update(ROLLOUT_FIELDS)
-        elif self.generation_engine == "transformers":
+        elif self.generation_engine and not self.generates_with_server:
             idle.update(("generation_tensor_parallel", "memory_utilization", "sleep_mode"))
         if self.tensor_parallel == 1:
             idle.add("sequence_parallel")

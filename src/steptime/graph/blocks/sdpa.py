@@ -6,10 +6,11 @@ from steptime.graph.batch import Batch, Sequences
 from steptime.graph.blocks.linear import AUTOCAST
 from steptime.graph.footprint import Bytes
 from steptime.graph.graph import Launch
-from steptime.graph.setup import PassSetup
+from steptime.graph.setup import Kernels, PassSetup, attention_blocks
 from steptime.graph.tape import KernelRow, Tape, stream_launches
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
+from steptime.spec.architecture import Architecture
 
 FLASH_MAX_HEAD_DIM = 256
 # The widest head for which SDPA lets cuDNN run a backward pass on every GPU.
@@ -75,6 +76,12 @@ def trace_scores(tape: Tape, heads: Heads) -> bool:
 def trace_copy_back(tape: Tape, width: int) -> None:
     """A fused kernel's output has the queries' layout. When that is by head, the output projection needs a copy."""
     tape.forward.streams("attention", width, KernelRow("transpose", tape.size, tape.size, "strided"))
+
+
+def may_pick_cudnn(model: Architecture, kernels: Kernels) -> bool:
+    if not (kernels.attention == "sdpa" and kernels.prefers_cudnn):
+        return False
+    return any(block.head_dim <= _CUDNN_MAX_HEAD_DIM for block in attention_blocks(model))
 
 
 def _choose_kernel(setup: PassSetup, heads: Heads) -> _Choice:

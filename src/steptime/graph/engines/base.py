@@ -82,6 +82,10 @@ class TrainEngine(Engine, ABC):
             return "alternate_matmuls"
         return "until_saved" if case.checkpointing else "none"
 
+    def loaded_copies(self, case: Train) -> float:
+        """Whole copies of the weights in one node's host memory while they load."""
+        return 0
+
     def chunk_sizes(self, case: Train, architecture: Architecture) -> list[int]:
         """The layers in each stage of a pipeline."""
         return even_chunks(architecture.depth, case.pipeline_parallel * case.virtual_stages)

@@ -7,7 +7,8 @@ from steptime.graph.engines.base import Launching, Remarks, TrainEngine
 from steptime.graph.graph import HostWork
 from steptime.graph.parallel import Parallelism
 from steptime.graph.setup import Kernels, PassSetup, check_flash
-from steptime.graph.weights import Weights, adapters_of
+from steptime.graph.targets import adapters_of
+from steptime.graph.weights import Weights
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
 from steptime.spec.constant import Constant
@@ -20,6 +21,10 @@ _SHARED_CONSTANTS = (
     Constant("long_job_ratio", "ratio", 1.05, 0.12, "device", "Time of 16-bit matmuls in pre-training against alone."),
     Constant("long_job_fp8_ratio", "ratio", 1, 0.12, "device", "The same in fp8, whose benchmarks were of inference."),
     Constant("training_experts_ratio", "ratio", 1.1, 0.2, "engine", "The same for the grouped matmuls of experts."),
+)
+_OF_FINE_TUNERS = (
+    *("fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization", "quantize_experts"),
+    *("sync_each_batch", "optimizer_in_backward"),
 )
 
 
@@ -51,9 +56,12 @@ class PretrainingEngine(TrainEngine):
         for field, values in self.supported:
             if (value := getattr(case, field)) not in values:
                 raise SteptimeError(f"{self.name} has no {field} {value}; use {either(values)}")
+        for field in _OF_FINE_TUNERS:
+            if getattr(case, field):
+                raise SteptimeError(f"{self.name} has no {field}; use a fine-tuning engine, such as trl")
         if case.precision.startswith("amp-"):
             raise SteptimeError(f"{self.name} keeps 16-bit weights beside fp32 ones; use mixed-{case.precision[4:]}")
-        if case.attention in ("flash", "flash3"):
+        if case.attention in ("flash", "flash3", "cudnn"):
             check_flash(device, PRECISIONS[case.precision].activations)
 
     def kernels(self, case: Train, device: Device) -> Kernels:

@@ -17,6 +17,7 @@ from steptime.ops.stream import Stream
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
 from steptime.spec.device import Device
+from steptime.spec.engines import GENERATE_ENGINES
 from steptime.spec.errors import SteptimeError
 
 # TRL's max_completion_length, and a prompt as long.
@@ -40,8 +41,10 @@ def defaults(case: Train, given: Collection[str]) -> dict[str, object]:
     else:
         found["rollouts"] = case.batch * case.accumulation * replicas
     needs_vllm = case.generation_tensor_parallel > 1 or any(getattr(case, name) for name in _NEED_VLLM)
-    found["generation_engine"] = "vllm" if needs_vllm else habits.generation_engine
-    if (case.generation_engine or found["generation_engine"]) == "vllm" and not case.generation_gpus:
+    found["generation_engine"] = generator = case.generation_engine or (
+        "vllm" if needs_vllm else habits.generation_engine
+    )
+    if GENERATE_ENGINES[generator].is_server and not case.generation_gpus:
         found |= {"memory_utilization": habits.memory_utilization, "sleep_mode": habits.sleep_mode}
     return {name: value for name, value in found.items() if name not in given or getattr(case, name) is None}
 
@@ -83,7 +86,7 @@ def _updates(case: Train, training: Train, architecture: Architecture, device: D
         )
     updates, graph = case.rollouts / samples, lower_train(training, architecture, device)
     # The policy's own scores are needed beforehand once it moves within a step, or another engine did the sampling.
-    if updates > 1 or case.generation_engine == "vllm":
+    if updates > 1 or case.generates_with_server:
         graph = with_scoring(graph, "scoring", training, architecture, device)
     graph = with_reference(graph, training, architecture, device)
     return graph._replace(
@@ -100,7 +103,7 @@ def _weight_sync(case: Train, run: TrainingRun, rollouts: Rollouts, habits: Roll
     if is_split or case.generation_gpus:
         everyone = Parallelism(dp=case.gpus, gpus_per_node=case.gpus / case.node_count)
         launches.append(Launch(everyone.collective("dp", "all_gather", whole_bytes), "all_gather"))
-    if case.generation_engine == "vllm" and not habits.shares_weights:
+    if case.generates_with_server and not habits.shares_weights:
         launches.append(Launch(Stream(2 * replica.weight_bytes), "weight sync"))
     if _steps_aside(case, habits):
         launches.append(Launch(HostCopy(_resident_bytes(case, run)), "offload", 2))
@@ -115,7 +118,7 @@ def _memory(
         return training
     resident = {"weights": _resident_bytes(case, run) - run.update.state_bytes, "optimizer": run.update.state_bytes}
     resident["reference"] = training.parts.get("reference", 0)
-    if case.generation_engine == "transformers":
+    if not case.generates_with_server:
         own = rollouts.room.memory.parts
         gathered = run.weights.weight_bytes if run.scheme.gathers else 0
         parts = resident | {"kv_cache": own["kv_cache"], "activations": own["activations"], "buffers": gathered}
@@ -133,7 +136,7 @@ def _memory(
 
 
 def _steps_aside(case: Train, habits: RolloutHabits) -> bool:
-    return habits.steps_aside and case.generation_engine == "vllm" and case.sleep_mode and not case.generation_gpus
+    return habits.steps_aside and case.generates_with_server and case.sleep_mode and not case.generation_gpus
 
 
 def _resident_bytes(case: Train, run: TrainingRun) -> float:

@@ -32,7 +32,7 @@ def peak_memory(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batc
     scheme, saved = run.scheme, traced.saved.at(batch)
     update = run.update if case.phase == "step" else run.update._replace(state_bytes=0, paged_bytes=0, host_bytes=0)
     # Offload keeps about one layer's tensors in flight.
-    kept = saved / max(run.model.depth, 1) if case.offload == "activations" else saved
+    kept = saved / max(run.model.depth, 1) if "activations" in case.offload else saved
     moments = list(_in_passes(case, run, traced, batch, kept))
     if run.in_flight > 1:
         # Later micro-batches wait in the pipeline throughout.
@@ -46,17 +46,20 @@ def peak_memory(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batc
     peak = max(moments, key=Moment.total)
     shard = run.weights.weight_bytes / scheme.weight_shards
     parts = {
-        "weights": peak.weights + (0 if case.offload == "parameters" else shard),
+        "weights": peak.weights + (0 if "parameters" in case.offload else shard),
         "gradients": peak.gradients,
         "optimizer": peak.optimizer + update.state_bytes,
         "activations": peak.activations,
         "logits": peak.logits,
         "buffers": peak.buffers + run.buffer_bytes,
     }
-    on_host = {"parameters": shard, "activations": saved * run.in_flight}.get(case.offload, 0) + update.host_bytes
+    on_host = update.host_bytes + (shard if "parameters" in case.offload else 0)
+    if "activations" in case.offload:
+        on_host += saved * run.in_flight
     host_bytes = on_host * (case.gpus // case.node_count)
     when = f"{peak.when} of pipeline stage {run.pipeline_rank + 1}" if case.pipeline_parallel > 1 else peak.when
-    return Memory({part: size for part, size in parts.items() if size}, when, host_bytes, update.paged_bytes)
+    held = {part: size for part, size in parts.items() if size}
+    return Memory(held, when, host_bytes, update.paged_bytes, run.loading_host_bytes)
 
 
 def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch, kept: float) -> Iterator[Moment]:
@@ -76,7 +79,7 @@ def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch
     yield Moment("in the loss", earlier, at_loss, logits.backward, outer)
 
     has_table = run.has_head or run.pipeline_rank == 0
-    table = model.vocab * model.hidden * setup.weight_size if setup.trains_weights and has_table else 0
+    table = model.vocab * model.hidden * setup.weight_size if setup.trains_head and has_table else 0
     if table and run.has_head:
         logit_gradient = batch.tokens * model.vocab * setup.size if run.loss in WHOLE_LOSSES else 0
         yield Moment("in the LM head's backward pass", earlier + table, at_loss, logit_gradient, outer)
@@ -115,7 +118,7 @@ def _in_layers(
         )
         others = (
             kept
-            if run.recompute not in ("none", "attention") or case.offload == "activations"
+            if run.recompute not in ("none", "attention") or "activations" in case.offload
             else kept - footprint.saved.at(batch)
         )
         yield Moment("early in the backward pass", at_start, others + working, buffers=before.buffers + 2 * gathered)
@@ -135,6 +138,8 @@ def _evaluating(run: TrainingRun, traced: TrainingPass, batch: Batch) -> Moment:
     setup, weights = traced.setup._replace(kernels=kernels, training=False), run.weights
     residual, in_layers = _residual_bytes(run, batch), inference_pass(run.model, setup).live_bytes(batch)
     logits = evaluation_logit_bytes(traced.loss.model, setup, batch.tokens)
+    if kernels.evaluates_through_loss:
+        logits = min(logits, traced.loss.held_bytes(batch.tokens).forward)
     gathered = 0.0
     if run.scheme.gathers:
         gathered = weights.outer.weight_bytes + 2 * max(unit.weight_bytes for unit in weights.layers)
@@ -149,4 +154,4 @@ def _residual_bytes(run: TrainingRun, batch: Batch) -> float:
 
 def _gradient_bytes(case: Train, run: TrainingRun) -> float:
     """All the gradients that stay on the GPUs."""
-    return 0 if case.offload in ("optimizer", "parameters") else run.weights.gradient_bytes
+    return 0 if case.updates_on_host or case.optimizer_in_backward else run.weights.gradient_bytes

@@ -48,6 +48,7 @@ class TrainingRun:
     launching: Launching
     between_micro_steps: HostWork
     remarks: Remarks
+    loading_host_bytes: float
     pipeline_rank: int = 0
     has_head: bool = True
     #: Micro-batches whose activations it holds at once.
@@ -91,7 +92,6 @@ def _training_run(settings: tuple[object, ...], architecture: Architecture, devi
     # A case that lacks its sizes, so that reading one fails here and cannot leak into another case's answer.
     case = Train.__new__(Train)
     case.__dict__.update(zip(_SETTINGS, settings, strict=True))
-    device.peak_flops(PRECISIONS[case.precision].matmul)
     parallel = Parallelism(
         dp=case.data_parallel,
         tp=case.tensor_parallel,
@@ -104,6 +104,9 @@ def _training_run(settings: tuple[object, ...], architecture: Architecture, devi
     engine, model = train_engine(case.engine), shard(architecture, parallel, "tensor_parallel")
     scheme = engine.scheme(case, parallel.group("dp").ranks)
     setup = engine.setup(case, architecture, device, scheme)._replace(parallel=parallel.within_a_pass())
+    device.peak_flops(setup.matmul)
+    if case.compile == "layers":
+        setup = setup._replace(kernels=setup.kernels._replace(eager_loss=True))
     whole = with_tower_weights(weigh(architecture, setup), case, architecture, setup)
     common = _Common(
         case, engine, parallel, setup, whole.trainable_params, engine.remarks(case, architecture, setup, scheme, whole)
@@ -161,4 +164,5 @@ def _rank_run(common: _Common, model: Architecture, weighed: Architecture) -> Tr
         launching=engine.launching(case, model, setup, scheme),
         between_micro_steps=engine.between_micro_steps(weights),
         remarks=remarks,
+        loading_host_bytes=engine.loaded_copies(case) * weights.weight_bytes,
     )

@@ -35,7 +35,7 @@ class _MicroStep(NamedTuple):
 def step_stages(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch, device: Device) -> list[Stage]:
     """Of the busiest rank."""
     transfers = run.transfers
-    if case.offload == "activations":
+    if "activations" in case.offload:
         transfers = transfers.with_host_copies(traced.saved.at(batch), max(run.model.depth, 1))
     stages = _passes(case, _micro_step(run, traced, batch, transfers, case.micro_steps))
     if case.phase == "step":

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from steptime.graph.flops import matmul_params, mixing_flops
 from steptime.graph.graph import Graph
+from steptime.graph.optimizer import with_paging
 from steptime.graph.workloads.train.lengths import LENGTH_SPREAD, lengths_of, split_context
 from steptime.graph.workloads.train.memory import peak_memory
 from steptime.graph.workloads.train.run import training_run
@@ -34,8 +35,10 @@ def lower_train(case: Train, architecture: Architecture, device: Device) -> Grap
         tokens=tokens,
         assumptions=(*run.remarks.assumptions, *_length_assumptions(case)),
         warnings=(*architecture.approximations, *run.remarks.warnings),
+        fastest_matmul=run.setup.matmul,
     )
-    return with_images(graph, case, architecture, run.setup, run.parallel.dp)
+    graph = with_images(graph, case, architecture, run.setup, run.parallel.dp)
+    return with_paging(graph, device) if memory.unmanaged_bytes else graph
 
 
 def _flops_per_token(case: Train, architecture: Architecture, trainable_params: float, sample_len: float) -> float:

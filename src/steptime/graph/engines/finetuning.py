@@ -1,0 +1,66 @@
+"""What the fine-tuning tools share. Each is transformers and peft with defaults and a few kernels of its own."""
+
+from abc import abstractmethod
+
+from steptime.graph.data_parallel import Scheme
+from steptime.graph.engines.base import Remarks
+from steptime.graph.engines.transformers.train import TransformersTraining
+from steptime.graph.setup import Kernels, PassSetup
+from steptime.graph.weights import Weights
+from steptime.spec.architecture import Architecture
+from steptime.spec.case import Train
+from steptime.spec.device import Device
+from steptime.spec.dtypes import PRECISIONS
+
+_EMULATED = (
+    "This GPU has no bf16 arithmetic, so torch emulates it at fp32's rate or worse. fp16 is several times faster."
+)
+
+
+class FineTuningEngine(TransformersTraining):
+    upcasts_for_qlora = all_linear_reaches_experts = False
+    #: What it trains unless told.
+    method = "full"
+    evaluates_through_loss = False
+
+    @abstractmethod
+    def own_defaults(self, case: Train, method: str, architecture: Architecture, device: Device) -> dict[str, object]:
+        """`method` is the case's, or the engine's own."""
+
+    def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
+        given = case.model_fields_set
+        method = case.method if "method" in given else self.method
+        # Launched on several GPUs with no further settings, Trainer replicates the model.
+        found: dict[str, object] = {"method": method, "sharding": "ddp", "autocast": True}
+        found |= super().defaults(case, architecture, device) | self.own_defaults(case, method, architecture, device)
+        if not device.supports("bf16"):
+            found["precision"] = str(found.get("precision", "bf16")).replace("bf16", "fp16")
+        if case.mean_seq and "seq" not in given:
+            # A sample cannot be longer than the cap, and the field's own default is known to hold it.
+            found.pop("seq", None)
+        if case.tokens:
+            found.pop("epochs", None)
+        if case.optimizer_in_backward:
+            found.pop("accumulation", None)
+        return found
+
+    def matmul(self, case: Train, device: Device) -> str:
+        """Autocast goes ahead on a GPU from before Ampere."""
+        matmul = super().matmul(case, device)
+        return "fp32" if matmul == "bf16" and device.type == "gpu" and not device.supports("bf16") else matmul
+
+    def kernels(self, case: Train, architecture: Architecture, device: Device, weight_dtype: str) -> Kernels:
+        # Trainer drops the model's outputs before the backward pass. A preference loss holds two models' at once.
+        return (
+            super()
+            .kernels(case, architecture, device, weight_dtype)
+            ._replace(keeps_logits=case.objective != "sft", evaluates_through_loss=self.evaluates_through_loss)
+        )
+
+    def remarks(
+        self, case: Train, architecture: Architecture, setup: PassSetup, scheme: Scheme, weights: Weights
+    ) -> Remarks:
+        remarks = super().remarks(case, architecture, setup, scheme, weights)
+        if setup.matmul == PRECISIONS[case.precision].matmul:
+            return remarks
+        return remarks._replace(warnings=(_EMULATED, *remarks.warnings))
