@@ -38,19 +38,22 @@ def checkpoint(tape: Tape, policy: Recompute, input_bytes: Bytes) -> RecomputeSp
 
 
 def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> RecomputeSplit:
-    """Keeps the output of attention, of every other matmul, and of the sums between GPUs. All else runs again."""
+    """Keeps the output of attention, of every other matmul, and of reduce-scatters and all-to-alls.
+
+    All else runs again, all-reduces included, as far as the last saved tensor.
+    """
     replayed, skipped = [], []
     kept_values, matmuls, after_attention = 0.0, 0, False
-    for record in tape.forward.records:
-        keeps = _mixes_tokens(record) or record.role in ("reduce_scatter", "all_reduce", "all_to_all")
+    for place, record in enumerate(tape.forward.records):
+        keeps = _mixes_tokens(record) or record.role in ("reduce_scatter", "all_to_all")
         if isinstance(gemm := record.work, Gemm):
             keeps, matmuls = matmuls % 2 == 0, matmuls + 1
             # Attention's output is the next matmul's input.
             kept_values += (gemm.n if keeps else 0) + (gemm.k if after_attention else 0)
             after_attention = False
         after_attention = after_attention or _mixes_tokens(record)
-        (skipped if keeps else replayed).append(record)
-    sums = 2 if tape.setup.parallel.tp > 1 else 0
+        (skipped if keeps or place >= tape.replayed else replayed).append(record)
+    sums = [record.role for record in tape.forward.records].count("reduce_scatter")
     return RecomputeSplit(replayed, skipped, input_bytes * (1 + sums) + Bytes(kept_values * tape.size))
 
 
