@@ -14,7 +14,7 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Experts
 from steptime.spec.case import Train
 from steptime.spec.constant import Constant
-from steptime.spec.device import Device
+from steptime.spec.device import Device, device_of
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
 
@@ -39,9 +39,6 @@ class Megatron(PretrainingEngine):
             raise SteptimeError("megatron's fsdp does not run in a pipeline; use sharding zero1")
         if architecture.has_experts and case.tensor_parallel > 1 and not case.sequence_parallel:
             raise SteptimeError("megatron needs sequence_parallel for experts under tensor_parallel")
-        for layer, _ in architecture.layers:
-            if (kv_heads := getattr(layer.mixer, "kv_heads", 0)) % case.tensor_parallel:
-                raise SteptimeError(f"megatron needs tensor_parallel to divide the model's {kv_heads} KV heads")
 
     def scheme(self, case: Train, replicas: float) -> Scheme:
         """Gradients are summed in fp32 in one buffer (main_grad), which the distributed optimizer reduces in place."""
@@ -89,19 +86,23 @@ class Megatron(PretrainingEngine):
         stages = case.pipeline_parallel * case.virtual_stages
         even = architecture.depth % stages == 0
         recompute = {"none": None, "attention": "selective", "whole": "full"}[self.recompute(case)]
+        splits_tokens, fsdp = case.sequence_parallel and case.tensor_parallel > 1, case.sharding == "fsdp"
         options: dict[str, object] = {
             "tensor-model-parallel-size": case.tensor_parallel,
             "pipeline-model-parallel-size": case.pipeline_parallel,
             "num-virtual-stages-per-pipeline-rank": even and case.virtual_stages > 1 and case.virtual_stages,
             "pipeline-model-parallel-layout": None if even else _layout(architecture.depth, stages),
             "context-parallel-size": case.context_parallel,
-            "sequence-parallel": case.sequence_parallel,
-            "tp-comm-overlap": case.sequence_parallel,
+            "sequence-parallel": splits_tokens,
+            "tp-comm-overlap": splits_tokens,
             "micro-batch-size": case.batch,
             "global-batch-size": case.batch * case.accumulation * case.data_parallel,
             "seq-length": case.seq,
             "use-distributed-optimizer": case.sharding != "ddp",
-            "use-megatron-fsdp": case.sharding == "fsdp",
+            "use-megatron-fsdp": fsdp,
+            # Its FSDP shards nothing unless told to, and starts with no other format of checkpoint.
+            "data-parallel-sharding-strategy": fsdp and "optim_grads_params",
+            "ckpt-format": fsdp and "fsdp_dtensor",
             "overlap-grad-reduce": True,
             "overlap-param-gather": case.sharding != "ddp",
             "recompute-granularity": recompute,
@@ -116,6 +117,9 @@ class Megatron(PretrainingEngine):
             options |= {"moe-permute-fusion": True}
         if case.expert_parallel > 1:
             options |= {"expert-tensor-parallel-size": "1", "moe-token-dispatcher-type": "flex"}
+            # Both backends take only fp32 scores, and only HybridEP uses NVLink between nodes.
+            backend = "hybridep" if device_of(case).nvlink_domain else "deepep"
+            options |= {"moe-flex-dispatcher-backend": backend, "moe-router-dtype": "fp32"}
         return option_words(options)
 
 
