@@ -17,14 +17,19 @@ class RankGroup(NamedTuple):
     gpus_per_node: float
 
     @property
+    def spanned_nodes(self) -> int:
+        return ceil(self.ranks * self.stride / self.gpus_per_node - 1e-9)
+
+    @property
     def nodes(self) -> int:
-        return min(self.ranks, ceil(self.ranks * self.stride / self.gpus_per_node - 1e-9))
+        return min(self.ranks, self.spanned_nodes)
 
     def collective(self, op: str, size_bytes: float, library: str = "nccl") -> Collective:
-        if op == "send":
-            # Only neighbours talk, and the slowest pair sets the pace.
-            return Collective(op, size_bytes, 2, min(self.nodes, 2), library)
-        return Collective(op, size_bytes, self.ranks, self.nodes, library)
+        # In a send only neighbours talk, and the slowest pair sets the pace.
+        ranks, spanned = 2 if op == "send" else self.ranks, self.spanned_nodes
+        if spanned > ranks:
+            return Collective(op, size_bytes, ranks, ranks, library, spanned_nodes=spanned)
+        return Collective(op, size_bytes, ranks, spanned, library)
 
 
 class Parallelism(NamedTuple):

@@ -18,6 +18,8 @@ class Collective(NamedTuple):
     fanout: int = 1
     #: Where compute runs beside it, the constant that gives the share of its time that is still exposed.
     exposed_by: str | None = None
+    #: Where its GPUs lie far apart: the nodes that they are spread over, with those between.
+    spanned_nodes: int = 0
 
     @property
     def flops(self) -> float:

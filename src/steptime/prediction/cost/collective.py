@@ -57,14 +57,14 @@ class CollectiveCost:
 
     def __init__(self, operators: Sequence[Collective], device: Device, timer: Timer) -> None:
         self.device = device
-        columns = [(op.bytes, op.gpus, op.nodes, op.fanout) for op in operators]
-        size, gpus, nodes, fanout = np.array(columns, dtype=float).T.copy()
+        columns = [(op.bytes, op.gpus, op.nodes, op.spanned_nodes or op.nodes, op.fanout) for op in operators]
+        size, gpus, nodes, spanned, fanout = np.array(columns, dtype=float).T.copy()
         kinds = np.array([op.op for op in operators])
         self.reduces, self.exchanges, sends = kinds == "all_reduce", kinds == "all_to_all", kinds == "send"
         self.exposure = np.array([_EXPOSED_PLACES[op.exposed_by] for op in operators])
         custom = np.array([op.library == "custom" for op in operators])
         # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
-        nodes = np.ceil(nodes / max((device.nvlink_domain or 0) // device.gpus_per_node, 1))
+        nodes = np.minimum(nodes, np.ceil(spanned / max((device.nvlink_domain or 0) // device.gpus_per_node, 1)))
         self.local = np.maximum(gpus / nodes, 1)
         passes = 1 + self.reduces
         self.active = gpus > 1
