@@ -81,3 +81,21 @@ def test_a_request_is_its_first_token_and_then_one_step_for_each_other(model_fil
     result = predict(Generate(model=model_file(m.LLAMA), device=DEVICE, engine=engine, batch=4, new_tokens=11))
     assert result.total_ms == pytest.approx(result.ttft_ms + 10 * result.tpot_ms)
     assert result.tokens_per_s == pytest.approx(4 / (result.tpot_ms / 1e3))
+
+
+def test_kernels_sized_as_arrays_cost_what_they_do_one_by_one(constants):
+    """The other tests here read a graph's launches as a list, which the timeline itself never does."""
+    cases = [
+        Train(model="llama-3.2-1b", batch=3, seq=700, loss="chunked", checkpointing=True),
+        Train(model="llama-3.2-1b", batch=1, seq=300, method="qlora", gpus=2),
+        Train(model="qwen3-30b-a3b", engine="megatron", gpus=8, tensor_parallel=2, expert_parallel=4, seq=512),
+        Generate(model="mixtral-8x7b", gpus=4, batch=9, prompt=3000),
+        Generate(model="gemma-3-1b", engine="transformers", batch=2, prompt=900, quantization="int4"),
+    ]
+    jobs = [prepare(case.replace(device=DEVICE)) for case in cases]
+    spelled_out = [
+        job._replace(graph=job.graph._replace(stages=[s._replace(launches=list(s.launches)) for s in job.graph.stages]))
+        for job in jobs
+    ]
+    as_arrays, one_by_one = (Timeline(each).stage_times(constants).total for each in (jobs, spelled_out))
+    assert as_arrays == pytest.approx(one_by_one, rel=1e-9)
