@@ -141,9 +141,9 @@ def test_trainer_and_vllm(results):
     for name in ("trainer_state", "train_results"):
         assert results(f"formats/hf-trainer/{name}.json")[0].step_ms == pytest.approx(163373.1 / 37)
     (served,) = results("formats/vllm/serve.json")
-    assert (served.ttft_ms, served.tpot_ms) == pytest.approx((442.9369, 6.731122))
+    assert (served.ttft_p50_ms, served.tpot_p50_ms) == pytest.approx((442.9369, 6.731122))
     case = results("formats/vllm/serve.json", model="qwen3-30b-a3b", device="h100-sxm")[0].case
-    assert (case.batch, case.prompt, case.new_tokens) == (4, 10000, 500)
+    assert (case.concurrency, case.prompt, case.new_tokens) == (4, 10000, 500)
 
 
 @pytest.mark.parametrize(

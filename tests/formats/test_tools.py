@@ -178,19 +178,6 @@ def test_llama_bench_takes_medians_and_keeps_swept_settings_apart(results):
     )
 
 
-def test_a_loaded_server_gives_only_its_decode_time_to_a_fixed_batch(results):
-    (tracked,) = results("vllm_serve.json")
-    assert (tracked.case.kind, tracked.ttft_ms, tracked.tpot_ms, tracked.timestamp) == (
-        "custom",
-        200,
-        12.5,
-        "2026-01-02T03:04:05",
-    )
-    (full,) = results("vllm_serve.json", device="l4")
-    assert (full.case.model, full.case.batch, full.case.prompt, full.case.new_tokens) == ("Qwen/Qwen3-8B", 8, 1024, 128)
-    assert (full.tpot_ms, full.ttft_ms, full.tokens_per_s, full.tags["output_tokens_per_s"]) == (12.5, None, None, 500)
-
-
 def test_vllm_latency_and_throughput(results):
     (latency,) = results("vllm_latency.json", model="gpt2", device="l4", batch=8, prompt=32, new_tokens=128)
     assert (latency.case.kind, latency.total_ms, latency.metrics["total_ms_mean"]) == ("generate", 1750, 2000)

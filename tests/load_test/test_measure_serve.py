@@ -16,7 +16,7 @@ from steptime.measurement.load_test.endpoint import Endpoint, ServedModel
 from steptime.measurement.load_test.generator import LoadRun
 from steptime.measurement.load_test.loads import load_of
 from steptime.measurement.load_test.outcome import load_result
-from steptime.measurement.load_test.stream import Exchange
+from steptime.measurement.load_test.stream import TimedRequest
 from steptime.store import Store
 
 KEY = "sk-test-0123456789abcdef"
@@ -35,14 +35,14 @@ def common_words(first, second):
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def timed(exchanges, lags_s=(), cpu_share=0.1, late_s=()):
-    case = Serve(model="any", requests=len(exchanges), prompt=10, new_tokens=11, price=3.6)
+def timed(requests, lags_s=(), cpu_share=0.1, late_s=()):
+    case = Serve(model="any", requests=len(requests), prompt=10, new_tokens=11, price=3.6)
     endpoint = Endpoint(parse_address("127.0.0.1:1", None), ServedModel("any"), "completions", None)
-    return load_result(case, endpoint, load_of(case), LoadRun(exchanges, 10.0, list(lags_s), cpu_share, list(late_s)))
+    return load_result(case, endpoint, load_of(case), LoadRun(requests, 10.0, list(lags_s), cpu_share, list(late_s)))
 
 
 def streamed(*events):
-    exchange = Exchange(asked_tokens=11, sent_s=1.0)
+    exchange = TimedRequest(asked_tokens=11, sent_s=1.0)
     for time_s, event in events:
         exchange.take(b"data: " + json.dumps(event).encode() + b"\r", time_s)
     return exchange

@@ -19,7 +19,8 @@ _LACKING = "What the file lacks (any other field of a case works too)"
     help="Store measurements made with other tools.\n\n"
     "Formats are recognised by content: steptime's own tables (CSV, Markdown, JSON, Parquet, .xlsx) and stores, "
     "Nsight Compute CSV, nsys kernel summaries, "
-    "PyTorch Chrome traces, llama-bench, vLLM's benchmarks, Hugging Face Trainer, pytest-benchmark, IBM's fine-tuning "
+    "PyTorch Chrome traces, llama-bench, vLLM's and SGLang's benchmarks, guidellm, aiperf, "
+    "Hugging Face Trainer, pytest-benchmark, IBM's fine-tuning "
     "runs, CS336 step tables, AgentPerfBench and IRON.",
     epilog=examples(
         "import runs.csv",

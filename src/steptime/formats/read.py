@@ -13,8 +13,11 @@ from steptime.formats.table import Table
 from steptime.formats.table_file import read_tables
 from steptime.formats.tools import (
     agentperfbench,
+    aiperf,
+    bench_serve,
     chrome,
     cs336,
+    guidellm,
     ibm,
     iron,
     llama_bench,
@@ -43,8 +46,11 @@ class Tool(Protocol):
 
 TOOLS: tuple[Tool, ...] = (
     agentperfbench,
+    aiperf,
+    bench_serve,
     chrome,
     cs336,
+    guidellm,
     ibm,
     iron,
     llama_bench,

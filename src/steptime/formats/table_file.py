@@ -7,6 +7,7 @@ from steptime.formats import parquet, workbook
 from steptime.formats.delimited import read_delimited
 from steptime.formats.headers import HeaderScore
 from steptime.formats.json_text import json_start, read_json
+from steptime.formats.load_test_text import load_test_table
 from steptime.formats.source import read_bytes, refuse_unreadable
 from steptime.formats.table import Table
 from steptime.spec.errors import SteptimeError
@@ -52,5 +53,7 @@ def _text_tables(text: str, path: Path, score: HeaderScore) -> list[Table]:
     if not text or text.isspace():
         raise SteptimeError(f"{path} is empty")
     start = json_start(text)
+    if start != 0 and (load_test := load_test_table(text, path)):
+        return [load_test]
     tables = read_delimited(text, path, score) if start is None or text[:start].strip() else []
     return tables if tables or start is None else [read_json(text, path, start, score)]

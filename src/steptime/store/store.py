@@ -13,6 +13,7 @@ from steptime.spec.paths import PathLike, home, user_path
 from steptime.spec.result import Result, Source
 from steptime.store import database
 from steptime.store.duplicates import earlier_import, file_digest, unstored
+from steptime.store.earlier_forms import without_earlier_forms
 from steptime.store.records import Record, decode_case, decode_details, encode, fingerprint
 
 # Reading a page at a time holds no lock in between, so a slow reader never keeps a writer waiting.
@@ -60,8 +61,9 @@ class Store:
         A result with a run or a timestamp is recognised wherever it turns up. One with neither could equal another
         file's by chance, so it is recognised only in a copy of a file merged before, or in that file with more rows.
         """
-        records = encode(results)
+        offered = encode(results)
         with database.writing(self.path) as connection:
+            records = without_earlier_forms(connection, offered)
             anonymous = [record for record in records if not (record.run or record.timestamp)]
             whole = file_digest(record.outcome for record in anonymous)
             earlier = earlier_import(connection, anonymous, name, whole)
@@ -74,7 +76,7 @@ class Store:
             if earlier.missing:
                 connection.execute("INSERT INTO imports VALUES (?, ?)", (whole, run))
             _insert(connection, new, run)
-        return Merged(len(new), len(records) - len(new), run or earlier.run)
+        return Merged(len(new), len(offered) - len(new), run or earlier.run)
 
     def results(
         self, *, source: Source | None = None, commit: str | None = None, run: str | None = None

@@ -10,9 +10,8 @@ from statistics import fmean
 
 from steptime.spec.case import CASE_TYPES
 from steptime.spec.result import Cell, Result
-
-#: The fields that make a case what it is.
-Key = tuple[tuple[str, Cell], ...]
+from steptime.tracking.load_tests import Key as Key
+from steptime.tracking.load_tests import LoadTestKeys
 
 _SUBJECTS = ("name", "model", "op")
 _SHAPES = ("m", "n", "k", "rows", "cols", "heads", "q_len", "kv_len", "bytes")
@@ -24,7 +23,11 @@ def evidence(results: Iterable[Result]) -> list[Result]:
     return [result for result in results if result.source != "predicted"]
 
 
-def by_case(results: Iterable[Result], ignore: Collection[str] = ()) -> dict[Key, list[Result]]:
+def by_case(
+    results: Iterable[Result], ignore: Collection[str] = (), load_tests: LoadTestKeys | None = None
+) -> dict[Key, list[Result]]:
+    """Two calls that share `load_tests` give like load tests the same key."""
+    load_tests = load_tests or LoadTestKeys()
     left_out = {"price", "engine_version", *ignore}
     if "gpus" in left_out:
         left_out |= {"nodes", "sharding"}
@@ -32,7 +35,12 @@ def by_case(results: Iterable[Result], ignore: Collection[str] = ()) -> dict[Key
         left_out |= {"lora_rank", "lora_targets", "lora_dropout"}
     groups: dict[Key, list[Result]] = defaultdict(list)
     for case, runs in groupby(results, key=attrgetter("case")):
-        groups[tuple(item for item in case.effective().items() if item[0] not in left_out)].extend(runs)
+        key = tuple(item for item in case.effective().items() if item[0] not in left_out)
+        if case.kind == "serve":
+            for run in runs:
+                groups[load_tests.key_for(run, key)].append(run)
+        else:
+            groups[key].extend(runs)
     return dict(groups)
 
 

@@ -6,7 +6,15 @@ from functools import lru_cache
 from typing import Literal
 
 from steptime.spec.errors import SteptimeError, suggest
-from steptime.spec.metrics import INTERVAL_SUFFIXES, METRICS, SUMMARY_SUFFIXES, TIMINGS
+from steptime.spec.metrics import (
+    INTERVAL_SUFFIXES,
+    LATENCIES,
+    METRICS,
+    PERCENTILES,
+    SUMMARY_SUFFIXES,
+    TIMINGS,
+    percentile_metric,
+)
 
 Better = Literal["lower", "higher"]
 
@@ -45,9 +53,11 @@ class MetricChoice:
         left_out = set(_ON_REQUEST)
         if any(metric in metrics for metric in TIMINGS):
             left_out |= _DERIVED
-        if kind != "custom" and ("step_ms" in metrics or "tpot_ms" in metrics):
+        if kind == "serve":
+            left_out |= _restated_by_a_server(metrics)
+        elif kind != "custom" and ("step_ms" in metrics or "tpot_ms" in metrics):
             left_out.add("tokens_per_s")
-        if kind != "custom" and "ttft_ms" in metrics and "tpot_ms" in metrics:
+        if kind not in ("custom", "serve") and "ttft_ms" in metrics and "tpot_ms" in metrics:
             left_out.add("total_ms")
         ordered = sorted(metrics, key=lambda metric: TIMINGS.index(metric) if metric in TIMINGS else len(TIMINGS))
         return {metric: way for metric in ordered if metric not in left_out and (way := better(metric))}
@@ -65,6 +75,17 @@ class MetricChoice:
             f"Left out, as the better direction is unknown: {', '.join(unknown[:10])}. "
             f"Give it as --metric {unknown[0]}:lower or :higher."
         ]
+
+
+def _restated_by_a_server(metrics: Collection[str]) -> set[str]:
+    """Under load, throughput and the longest tail move apart from the means, so they are judged too."""
+    restated = {"cost_per_million_tokens", "requests_per_s"} if "tokens_per_s" in metrics else set()
+    for latency in LATENCIES:
+        percentiles = [name for percent in PERCENTILES if (name := percentile_metric(latency, percent)) in metrics]
+        if latency == "total_ms" and "ttft_ms" in metrics and "tpot_ms" in metrics:
+            restated.add(latency)
+        restated.update(percentiles[:-1] if latency in metrics else percentiles[1:-1])
+    return restated
 
 
 def _parse(text: str) -> tuple[str, Better]:

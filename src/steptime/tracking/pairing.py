@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from steptime.spec.result import Result, cell_text
 from steptime.tracking.cases import Key, by_case, without
+from steptime.tracking.load_tests import LoadTestKeys
 
 _MACHINE = ("device", "host")
 _VALUES_SHOWN = 3
@@ -21,7 +22,8 @@ class Pair(NamedTuple):
 
 def pair_cases(base: Iterable[Result], new: Iterable[Result], ignore: Collection[str] = ()) -> list[Pair]:
     """Equal cases pair first. The rest pair across machines, and then by name, where only one twin is possible."""
-    before, after = by_case(base, ignore), by_case(new, ignore)
+    load_tests = LoadTestKeys()
+    before, after = by_case(base, ignore, load_tests), by_case(new, ignore, load_tests)
     twins = {key: key for key in after if key in before}
     loosenings: tuple[Callable[[Key], object], ...] = (
         lambda key: without(key, _MACHINE),

@@ -9,7 +9,7 @@ import aiohttp
 
 from steptime.measurement.load_test.address import Address, Route
 from steptime.measurement.load_test.prompts import PromptWriter, Tokenizing
-from steptime.measurement.load_test.stream import Exchange, open_session, send
+from steptime.measurement.load_test.stream import TimedRequest, open_session, send
 from steptime.spec.errors import SteptimeError, either
 
 _LISTING_TIMEOUT_S = 30
@@ -52,7 +52,7 @@ class Endpoint:
     #: None if the server does not count a prompt's tokens.
     tokenizing: Tokenizing | None = None
 
-    async def complete(self, session: aiohttp.ClientSession, prompt: str, new_tokens: int) -> Exchange:
+    async def complete(self, session: aiohttp.ClientSession, prompt: str, new_tokens: int) -> TimedRequest:
         text = (
             {"prompt": prompt} if self.route == "completions" else {"messages": [{"role": "user", "content": prompt}]}
         )
@@ -118,7 +118,7 @@ def _choose(listed: list[ServedModel], model: str | None, served_name: str | Non
 
 async def _first_accepted(
     session: aiohttp.ClientSession, address: Address, model: ServedModel
-) -> tuple[Endpoint, Exchange]:
+) -> tuple[Endpoint, TimedRequest]:
     refusals = []
     for route in address.routes:
         for dialect in _DIALECTS:
@@ -135,7 +135,7 @@ async def _first_accepted(
     raise SteptimeError(f"the server did not complete a short prompt for {model.name}; {min(refusals)[1]}")
 
 
-async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint, words: int) -> Exchange:
+async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint, words: int) -> TimedRequest:
     """A server that is busy or unsteady gets a few tries."""
     for _ in range(_TRIES):
         probe = await endpoint.complete(session, PromptWriter(Tokenizing()).write(words), _PROBE_TOKENS)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from steptime.measurement.load_test.endpoint import Endpoint
 from steptime.measurement.load_test.prompts import PromptWriter, Tokenizing
-from steptime.measurement.load_test.stream import Exchange, open_session
+from steptime.measurement.load_test.stream import TimedRequest, open_session
 from steptime.serving.load import Load
 
 Value = TypeVar("Value")
@@ -24,7 +24,7 @@ _OPEN_FILES = 2**16
 
 class LoadRun(NamedTuple):
     #: In the load's order.
-    exchanges: list[Exchange]
+    requests: list[TimedRequest]
     duration_s: float
     #: How late each tick of a timer woke, beyond its rounding. An event from the server waits as long to be timed.
     lags_s: list[float]
@@ -46,7 +46,7 @@ def run_to_end(work: Coroutine[Any, Any, Value]) -> Value:
 
 async def generate(endpoint: Endpoint, load: Load, timeout_s: float) -> LoadRun:
     writer = PromptWriter(endpoint.tokenizing or Tokenizing())
-    exchanges: dict[int, Exchange] = {}
+    requests: dict[int, TimedRequest] = {}
     numbers = iter(range(len(load.prompt)))
     lags_s: list[float] = []
     late_s: list[float] = []
@@ -55,7 +55,7 @@ async def generate(endpoint: Endpoint, load: Load, timeout_s: float) -> LoadRun:
     async def request(number: int) -> None:
         blocks = load.blocks[number] if load.blocks else ()
         prompt = writer.write(int(load.prompt[number]), int(load.cached[number]), blocks)
-        exchanges[number] = await endpoint.complete(session, prompt, int(load.new_tokens[number]))
+        requests[number] = await endpoint.complete(session, prompt, int(load.new_tokens[number]))
 
     async def client() -> None:
         for number in numbers:
@@ -79,7 +79,7 @@ async def generate(endpoint: Endpoint, load: Load, timeout_s: float) -> LoadRun:
                     tasks.create_task(request(number))
             duration_s = perf_counter() - start_s
             watch.cancel()
-    ordered = [exchanges[number] for number in sorted(exchanges)]
+    ordered = [requests[number] for number in sorted(requests)]
     return LoadRun(ordered, duration_s, lags_s, (thread_time() - start_cpu_s) / duration_s, late_s)
 
 

@@ -1,4 +1,4 @@
-"""Turns the exchanges of a load test into a result, with warnings where its figures cannot be trusted."""
+"""Turns the requests of a load test into a result, with warnings where its figures cannot be trusted."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from steptime.measurement.load_test.endpoint import Endpoint
 from steptime.measurement.load_test.generator import LoadRun
-from steptime.measurement.load_test.stream import Exchange
+from steptime.measurement.load_test.stream import TimedRequest
 from steptime.serving.cluster import Simulation
 from steptime.serving.load import Load
 from steptime.serving.outcome import latencies
@@ -26,8 +26,8 @@ _BUFFERED_TPOT_MS = 0.02
 
 def load_result(case: Serve, endpoint: Endpoint, load: Load, run: LoadRun) -> Result:
     """Latencies and throughput are those of the requests that succeeded. Any failure makes the status `failed`."""
-    done = [exchange for exchange in run.exchanges if not exchange.fault]
-    faults = Counter(exchange.fault for exchange in run.exchanges if exchange.fault)
+    done = [request for request in run.requests if not request.fault]
+    faults = Counter(request.fault for request in run.requests if request.fault)
     tags: dict[str, Cell] = {
         "completed": len(done),
         "failed": faults.total(),
@@ -42,19 +42,19 @@ def load_result(case: Serve, endpoint: Endpoint, load: Load, run: LoadRun) -> Re
         causes = "; ".join(f"{fault} ({count:,})" for fault, count in faults.most_common(3))
         result.status, result.message = (
             "failed",
-            f"{faults.total():,} of {len(run.exchanges):,} requests failed: {causes}",
+            f"{faults.total():,} of {len(run.requests):,} requests failed: {causes}",
         )
     if done:
         result.metrics = _metrics(case, done, run.duration_s)
-        tags["mean_new_tokens"] = round(fmean(exchange.new_tokens for exchange in done), 1)
-        if counted := [exchange.prompt_tokens for exchange in done if exchange.prompt_tokens]:
+        tags["mean_new_tokens"] = round(fmean(request.new_tokens for request in done), 1)
+        if counted := [request.prompt_tokens for request in done if request.prompt_tokens]:
             tags["mean_prompt"] = round(fmean(counted), 1)
         result.warnings = (*_client_warnings(run, result.metrics), *_length_warnings(load, run, done, result.metrics))
     return result
 
 
-def _metrics(case: Serve, done: Sequence[Exchange], duration_s: float) -> dict[str, float]:
-    new_tokens = np.array([exchange.new_tokens for exchange in done])
+def _metrics(case: Serve, done: Sequence[TimedRequest], duration_s: float) -> dict[str, float]:
+    new_tokens = np.array([request.new_tokens for request in done])
     sent_us, first_us, last_us = 1e6 * np.array([(one.sent_s, one.first_token_s, one.last_token_s) for one in done]).T
     timed = Simulation(sent_us, first_us, last_us, new_tokens, cached=np.zeros_like(new_tokens), schedulers=())
     metrics = {"tokens_per_s": float(new_tokens.sum()) / duration_s, "requests_per_s": len(done) / duration_s}
@@ -85,8 +85,10 @@ def _client_warnings(run: LoadRun, metrics: Mapping[str, float]) -> Iterator[str
         )
 
 
-def _length_warnings(load: Load, run: LoadRun, done: Sequence[Exchange], metrics: Mapping[str, float]) -> Iterator[str]:
-    if any(exchange.known_tokens is None for exchange in done):
+def _length_warnings(
+    load: Load, run: LoadRun, done: Sequence[TimedRequest], metrics: Mapping[str, float]
+) -> Iterator[str]:
+    if any(request.known_tokens is None for request in done):
         yield "The server did not count its tokens, so each streamed chunk was taken as one; a chunk may hold several."
     asked, got = fmean(one.asked_tokens for one in done), fmean(one.new_tokens for one in done)
     if abs(got / asked - 1) > _LENGTH_TOLERANCE:
@@ -94,8 +96,8 @@ def _length_warnings(load: Load, run: LoadRun, done: Sequence[Exchange], metrics
             f"Answers had {got:,.0f} tokens on average, not {asked:,.0f}: the server does not honour ignore_eos or"
             " max_tokens, or its context is too short."
         )
-    pairs = zip(load.prompt.tolist(), run.exchanges, strict=True)
-    if counted := [(wanted, exchange.prompt_tokens) for wanted, exchange in pairs if exchange.prompt_tokens]:
+    pairs = zip(load.prompt.tolist(), run.requests, strict=True)
+    if counted := [(wanted, request.prompt_tokens) for wanted, request in pairs if request.prompt_tokens]:
         asked, got = np.mean(counted, axis=0)
         if abs(got - asked) > max(_LENGTH_TOLERANCE * asked, 1):
             yield f"By the server's count, prompts had {got:,.0f} tokens on average, not {asked:,.0f}."

@@ -18,7 +18,7 @@ _UNACCEPTED_S = 0.5
 
 
 @dataclass(slots=True)
-class Exchange:
+class TimedRequest:
     """One request and its answer. Times are those of `perf_counter`."""
 
     asked_tokens: int
@@ -101,34 +101,34 @@ def open_session(address: Address, timeout_s: float) -> aiohttp.ClientSession:
     )
 
 
-async def send(session: aiohttp.ClientSession, address: Address, route: str, body: dict[str, Any]) -> Exchange:
-    """Never raises for what a server does: a failure is an exchange with a fault."""
-    exchange = Exchange(asked_tokens=body.get("max_tokens") or body["max_completion_tokens"])
+async def send(session: aiohttp.ClientSession, address: Address, route: str, body: dict[str, Any]) -> TimedRequest:
+    """Never raises for what a server does: a failure is a request with a fault."""
+    request = TimedRequest(asked_tokens=body.get("max_tokens") or body["max_completion_tokens"])
     data = json.dumps(body).encode()
-    exchange.sent_s = perf_counter()
+    request.sent_s = perf_counter()
     try:
         # A redirect would carry the prompts, and perhaps the key, to a server that the user did not name.
         async with session.post(
-            address.url(route), data=data, allow_redirects=False, trace_request_ctx=exchange
+            address.url(route), data=data, allow_redirects=False, trace_request_ctx=request
         ) as reply:
-            exchange.http_status = reply.status
-            await _receive(reply, exchange)
+            request.http_status = reply.status
+            await _receive(reply, request)
     except TimeoutError:
-        exchange.fault = f"no whole answer within the timeout of {session.timeout.total:g} s"
+        request.fault = f"no whole answer within the timeout of {session.timeout.total:g} s"
     except (json.JSONDecodeError, AttributeError, LookupError, TypeError, RecursionError):
-        exchange.fault = "the stream holds an event that is not an OpenAI completion"
+        request.fault = "the stream holds an event that is not an OpenAI completion"
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        exchange.fault = address.quoted(str(error) or type(error).__name__)
-    return exchange
+        request.fault = address.quoted(str(error) or type(error).__name__)
+    return request
 
 
 async def _note_sent(session: aiohttp.ClientSession, context: SimpleNamespace, sent: object) -> None:
-    exchange, now_s = context.trace_request_ctx, perf_counter()
-    if exchange and now_s - exchange.sent_s < _UNACCEPTED_S:
-        exchange.sent_s = now_s
+    request, now_s = context.trace_request_ctx, perf_counter()
+    if request and now_s - request.sent_s < _UNACCEPTED_S:
+        request.sent_s = now_s
 
 
-async def _receive(reply: aiohttp.ClientResponse, exchange: Exchange) -> None:
+async def _receive(reply: aiohttp.ClientResponse, request: TimedRequest) -> None:
     if reply.status != 200:
         raise ValueError(f"HTTP {reply.status}: {await _refusal(reply)}")
     unfinished = b""
@@ -136,15 +136,15 @@ async def _receive(reply: aiohttp.ClientResponse, exchange: Exchange) -> None:
         now_s = perf_counter()
         *lines, unfinished = (unfinished + data).split(b"\n")
         for line in lines:
-            exchange.take(line, now_s)
+            request.take(line, now_s)
         if len(unfinished) > _MOST_LINE_BYTES:
             raise ValueError(f"the stream holds a line of over {_MOST_LINE_BYTES // 2**20} MiB")
-    exchange.take(unfinished, perf_counter())
-    if not (exchange.first_choice_s or exchange.is_done):
+    request.take(unfinished, perf_counter())
+    if not (request.first_choice_s or request.is_done):
         raise ValueError(f"the answer is {reply.content_type} with no streamed tokens")
-    if not (exchange.finish_reason or exchange.is_done):
+    if not (request.finish_reason or request.is_done):
         raise ValueError("the stream was cut off before its end")
-    if not (exchange.first_choice_s and exchange.new_tokens):
+    if not (request.first_choice_s and request.new_tokens):
         raise ValueError("the answer holds no token")
 
 
