@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from math import log
 
 import pytest
 
@@ -258,3 +259,17 @@ def test_the_command_shows_the_tails_and_sweeps(cli):
     assert all(words in alone.out for words in ("99th percentile", "Requests/s", "A million tokens", "max_batch 1,024"))
     swept = cli("predict serve qwen3-8b --device h100-sxm --concurrency 1,4 --format json")
     assert [row["concurrency"] for row in json.loads(swept.out)] == [1, 4]
+
+
+def test_an_open_loops_interval_widens_as_slower_steps_would_gather_larger_batches():
+    def width(result):
+        return log(result.metrics["tpot_ms_high"] / result.tpot_ms)
+
+    busy = case(rate=16, prompt_std=300, new_tokens_std=30)
+    job = prepare(busy)
+    constants = load_profile().constants(job.device, None)
+    slowed = [{**constants, "kernel_slowdown": slowdown} for slowdown in (0.95, 1.05)]
+    fast, slow = (simulate_job(job, own).outcome.metrics["tpot_ms"] for own in slowed)
+    gain = log(slow / fast) / log(1.05 / 0.95)
+    assert gain > 1.4
+    assert width(predict(busy)) / width(serve(rate=0.01)) == pytest.approx(gain, rel=0.25)

@@ -44,6 +44,7 @@ def test_only_the_requests_asked_for_are_read(tmp_path):
         ("time,input,output\n0,1,1\n", "A trace has the columns arrival_s"),
         ("arrival_s,prompt,new_tokens\n0,5,5\n1,many,5\n", "line 3: column prompt"),
         ("arrival_s,prompt,new_tokens\n0,5,-5\n", "new_tokens is -5"),
+        ("arrival_s,prompt,new_tokens\n0,NaN,5\n", "prompt is not a number"),
         ("arrival_s,prompt,new_tokens\n,5,5\n", "arrival_s is empty"),
         ("arrival_s,prompt,new_tokens\ninf,5,5\n", "arrival_s"),
         ("arrival_s,prompt,new_tokens\n0,5,0\n", "no request with both"),

@@ -92,7 +92,10 @@ def _arrival_s(row: Row, columns: _Columns) -> float:
 
 def _lengths(row: Row, columns: _Columns) -> tuple[int, int, int]:
     names = (columns.prompt, columns.new_tokens, "prefix_tokens")
-    prompt, new_tokens, cached = lengths = [row.whole(name) or 0 for name in names]
+    read = [row.whole(name) for name in names]
+    if None in read[:2]:
+        raise SteptimeError(f"{names[read.index(None)]} is not a number")
+    prompt, new_tokens, cached = lengths = [length or 0 for length in read]
     for name, length in zip(names, lengths, strict=True):
         if not 0 <= length <= MOST_TOKENS:
             raise SteptimeError(f"{name} is {length:,}, and must lie between 0 and {MOST_TOKENS:,}")
@@ -103,6 +106,6 @@ def _lengths(row: Row, columns: _Columns) -> tuple[int, int, int]:
 
 def _blocks(row: Row) -> Sequence[int]:
     names = row.cells.get("hash_ids", ())
-    if not isinstance(names, list | tuple) or not all(type(name) is int for name in names):
-        raise SteptimeError("hash_ids is not a list of whole numbers; keep such a trace as JSON lines")
+    if not isinstance(names, list | tuple) or not all(isinstance(name, int | float | str) for name in names):
+        raise SteptimeError("hash_ids is not a list of ids; keep such a trace as JSON lines")
     return names

@@ -80,7 +80,7 @@ def _generation_ms(job: Job, constants: Constants) -> float:
 
 def _answer_serve(job: Job, profile: Profile) -> Result:
     # Other kinds of case need not pay for importing the simulator.
-    from steptime.prediction.serve import answer_serve
+    from steptime.prediction.serve_answer import answer_serve
 
     return answer_serve(job, profile)
 

@@ -1,4 +1,4 @@
-"""Answers a serve case by simulating it."""
+"""Simulates a serve job under given constants."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -6,21 +6,16 @@ from typing import NamedTuple
 from steptime.graph.graph import Stage
 from steptime.graph.workloads.serve import ReplicaGroup, kv_pool_of, policy_of, replica_groups, transfer_stage
 from steptime.graph.workloads.serve_passes import ServerPasses
-from steptime.prediction.interval import Uncertainty, uncertainties
 from steptime.prediction.job import Job
-from steptime.prediction.profile import Profile
-from steptime.prediction.serve_load import load_assumptions, load_warnings, longest_request, run_load
+from steptime.prediction.serve_load import load_assumptions, longest_request, run_load
 from steptime.prediction.serve_times import PricedSteps, host_us, stage_times_us
 from steptime.serving.cluster import Deployment
 from steptime.serving.outcome import Outcome
 from steptime.serving.scheduler import Pool
 from steptime.serving.steps import Intake
 from steptime.spec.constant import Constants
-from steptime.spec.device_warnings import cuda_kernel_warnings, device_warnings
-from steptime.spec.result import Result, Status
 from steptime.spec.serve import Serve
 
-_OF_THROUGHPUT = ("tokens_per_s", "requests_per_s", "cost_per_million_tokens")
 _KEPT_GRIDS = 64
 # Grids by replica and context. Each holds on to its constants, so their id stays theirs.
 _grids: OrderedDict[tuple[ServerPasses, int, int], PricedSteps] = OrderedDict()
@@ -122,37 +117,3 @@ def with_mean_request(job: Job, constants: Constants) -> Job:
     assert isinstance(job.case, Serve)
     assumptions = (*job.graph.assumptions, *load_assumptions(job.case, simulated.outcome))
     return job._replace(graph=job.graph._replace(stages=stages, assumptions=assumptions))
-
-
-def answer_serve(job: Job, profile: Profile) -> Result:
-    """An overloaded server is an answer, with a warning and the rate that it can hold."""
-    case, graph, start = job.case, job.graph, job.graph.verdict
-    assert isinstance(case, Serve)
-    assert job.architecture
-    assert start
-    outcome = simulate_job(job, profile.constants(job.device, case.host)).outcome
-    figures = dict(outcome.metrics)
-    if case.price is not None:
-        figures["cost_per_million_tokens"] = 1e6 * case.price * case.total_gpus / (3600 * figures["tokens_per_s"])
-    (uncertainty,) = uncertainties(profile, [job], None)
-    # In its steady state a server keeps pace with the rate, however fast it is.
-    is_paced = bool(case.rate) and not case.requests and not outcome.overloaded
-    metrics = {}
-    for metric, value in figures.items():
-        metrics[metric] = value
-        if not (is_paced and metric in _OF_THROUGHPUT):
-            metrics[f"{metric}_low"], metrics[f"{metric}_high"] = _bounds(uncertainty, metric, value)
-    metrics |= {"params": job.architecture.params, "peak_memory_bytes": round(graph.memory.peak_bytes)} | start.metrics
-    warnings = [*load_warnings(case, outcome), *graph.warnings, *start.warnings]
-    if (context := job.architecture.context) and (longest := longest_request(case)) > context:
-        warnings.append(f"{longest:,} tokens is past the model's context of {context:,}.")
-    warnings += [*cuda_kernel_warnings(job.device), *device_warnings(case, job.device)]
-    status: Status = "ok" if start.fits else "oom"
-    return Result(case, "predicted", status, metrics, start.fits, start.message, tuple(warnings), uncertainty.basis)
-
-
-def _bounds(uncertainty: Uncertainty, metric: str, value: float) -> tuple[float, float]:
-    if metric.endswith("_ms"):
-        return uncertainty.bounds(metric, value)
-    low, high = uncertainty.bounds("tokens_per_s", 1)
-    return (value / high, value / low) if metric == "cost_per_million_tokens" else (value * low, value * high)

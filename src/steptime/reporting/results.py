@@ -19,10 +19,11 @@ _HEADINGS = {
     "ttft_p99_ms": "ttft p99",
     "tpot_p99_ms": "tpot p99",
     "requests_per_s": "requests/s",
+    "max_requests_per_s": "at most",
     "cost_per_million_tokens": "$/M tokens",
 }
 _DISPENSABLE = ("mfu", "total_ms", "gbps", "max_concurrency", "step_ms", "peak_memory_bytes", "hours", "cost")
-_SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "cost_per_million_tokens")
+_SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "max_requests_per_s", "cost_per_million_tokens")
 # Another field says which cases use these, so a column of their own would add nothing.
 _DEPENDENT = (
     *("lora_rank", "lora_targets", "lora_dropout", "autocast"),

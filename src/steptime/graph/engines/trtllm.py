@@ -10,7 +10,8 @@ from steptime.graph.engines.capacity import (
     stage_request,
     stage_weight_bytes,
 )
-from steptime.graph.engines.server import ServerEngine, command_words, server_constants
+from steptime.graph.engines.server import ServerEngine, command_words
+from steptime.graph.engines.server_constants import server_constants
 from steptime.graph.replica import Replica
 from steptime.serving.policy import Policy
 from steptime.spec.serve import Serve

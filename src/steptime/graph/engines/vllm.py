@@ -16,7 +16,8 @@ from steptime.graph.engines.capacity import (
     stage_request,
     stage_weight_bytes,
 )
-from steptime.graph.engines.server import ServerEngine, command_words, options_of, server_constants
+from steptime.graph.engines.server import ServerEngine, command_words, options_of
+from steptime.graph.engines.server_constants import server_constants
 from steptime.graph.replica import Replica
 from steptime.graph.workloads.generate import replica_of
 from steptime.serving.policy import Policy
