@@ -221,6 +221,8 @@ def _ratios(engine: str, replica: Replica) -> Ratios:
     ratios = [(kind, f"{engine}_{kind}_ratio") for kind in KERNEL_KINDS]
     if replica.setup.storage.format_of("experts") == "fp8":
         ratios.append(("experts", "server_fp8_experts_ratio"))
+    if replica.device.vendor == "amd":
+        ratios += [(kind, "server_rocm_ratio") for kind in KERNEL_KINDS]
     if replica.setup.parallel.shares_experts:
         ratios.append(("collective", "server_exchange_ratio"))
     if any(isinstance(layer.mixer, LatentAttention) for layer, _ in replica.model.layers):

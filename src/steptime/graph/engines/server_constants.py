@@ -11,6 +11,8 @@ _SHARED_CONSTANTS = (
     Constant("server_fp8_experts_ratio", "ratio", 1.1, 0.15, "engine", "What their scales cost fp8 experts.", 1.5),
     Constant("server_latent_ratio", "ratio", 1.1, 0.2, "engine", "What latent attention's kernels cost beyond others."),
     Constant("server_exchange_ratio", "ratio", 0.8, 0.3, "engine", "Servers' own all-to-all kernels against NCCL's."),
+    # No AMD kernel was measured. A first model with these costs gave 0.6 of the times of public MI300X servers.
+    Constant("server_rocm_ratio", "ratio", 1.7, 0.3, "engine", "Every kernel on AMD, against its datasheet's promise."),
     Constant("kv_handoff_us", "us", 50_000, 0.8, "engine", "Passing a prefilled request to a replica that decodes."),
 )
 
