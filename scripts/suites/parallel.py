@@ -11,7 +11,7 @@ SUITE = PublicSuite(
         PublicSource("torchtitan", [cases("train/torchtitan.csv", "meta-*"), cases("train/torchtitan.csv", "trainy")]),
         PublicSource("fms-fsdp", [cases("train/torchtitan.csv", "ibm-fms", stand_in=True)]),
         PublicSource("TRL", [cases("train/context.csv")], typical=True),
-        PublicSource("NeMo RL", [cases("train/grpo.csv", fitted=False)]),
+        PublicSource("NeMo RL", [cases("train/grpo.csv")], typical=True),
     ],
     engine=[
         "megatron_*",
@@ -20,6 +20,8 @@ SUITE = PublicSuite(
         "[tcp]p_exposed_share",
         "training_experts_ratio",
         "network_scale_loss",
+        "hand_over_us",
+        "refit_tensor_us",
     ],
     device=["long_job_*"],
     most_rows=150,

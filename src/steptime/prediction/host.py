@@ -35,6 +35,8 @@ CONSTANTS = (
         "host",
         "The optimizer's host time for each tensor; a third of it if fused.",
     ),
+    Constant("hand_over_us", "us", 1.5e7, 0.5, "engine", "To swap a GPU between a trainer's and a server's process."),
+    Constant("refit_tensor_us", "us", 1500, 0.5, "engine", "To gather, convert and load one tensor between them."),
     Constant("optimizer_factor", "ratio", 1.05, 0.3, "host", "The optimizer's memory traffic against torch's own."),
     Constant("cpu_optimizer_us", "us/M", 600, 0.7, "host", "An offloaded update of a million parameters."),
     Constant("exposed_share", "share", 0.35, 0.6, "host", "Of overlapped transfers, what compute fails to hide.", 1),

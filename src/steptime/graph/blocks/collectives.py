@@ -74,10 +74,18 @@ def _trace_ring_merges(tape: Tape, outputs: int, key_values: int, *, fused: bool
         merge = KernelRow(
             "difference, weigh, subtract, copy back", reads=7, writes=4, access="strided", calls=4 * steps
         )
-        forward, backward = [widen, merge], [KernelRow("add to the fp32 sum", size + 4, 4, "strided", steps)]
+        add = KernelRow("add to the fp32 sum", size + 4, 4, "strided", steps)
+        forward, backward = [widen, merge], [add, KernelRow("join the halves, or pack to send", 4, 4, "strided", steps)]
     tape.forward.streams("attention", outputs, *forward)
     tape.backward.streams("attention", outputs, *backward)
     tape.backward.streams("attention", key_values, *backward)
+    # Every further call of the backward kernel repeats the passes around its main loop (flash_bwd_preprocess_kernel.h).
+    around = (
+        KernelRow("output times its gradient, and clear the fp32 sum", 2 * size, 4, "reduction", steps - 1),
+        KernelRow("narrow the queries' gradient", 4, size, calls=steps - 1),
+        KernelRow("sum each query head's key and value gradients", 2 * size, access="reduction", calls=steps - 1),
+    )
+    tape.backward.streams("attention", outputs, *around)
 
 
 def trace_expert_exchange(tape: Tape, rows_per_token: float, hidden: int, active: int) -> None:

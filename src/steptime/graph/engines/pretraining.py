@@ -33,10 +33,7 @@ def pretraining_constants(engine: str, dispatch_us: float) -> tuple[Constant, ..
         *_SHARED_CONSTANTS,
         Constant(f"{engine}_attention_ratio", "ratio", 1.05, 0.2, "engine", "Its attention against the kernel alone."),
         Constant(
-            f"{engine}_dispatch_us", "us", dispatch_us, 0.3, "engine", "Host time for each kernel that it launches."
-        ),
-        Constant(
-            f"{engine}_kernel_ratio", "ratio", 1, 0.06, "engine", "Its layers' time against their kernels' alone."
+            f"{engine}_dispatch_us", "us", dispatch_us, 0.2, "engine", "Host time for each kernel that it launches."
         ),
         Constant(f"{engine}_exposed_share", "share", 0.2, 0.5, "engine", "Of overlapped data-parallel transfers.", 1),
         Constant(f"{engine}_micro_step_us", "us", 500, 0.7, "engine", "Its Python between two micro-batches."),
@@ -91,7 +88,13 @@ class PretrainingEngine(TrainEngine):
             ("attention", f"{self.name}_attention_ratio"),
             ("experts", "training_experts_ratio"),
         )
-        return Launching(dispatch, dispatch, f"{self.name}_kernel_ratio", f"{self.name}_exposed_share", ratios=ratios)
+        return Launching(
+            dispatch,
+            dispatch,
+            "slowest_gpu_ratio" if case.gpus > 1 else None,
+            f"{self.name}_exposed_share",
+            ratios=ratios,
+        )
 
     def between_micro_steps(self, weights: Weights) -> HostWork:
         return {f"{self.name}_micro_step_us": 1}

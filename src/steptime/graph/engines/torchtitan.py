@@ -78,7 +78,10 @@ class Torchtitan(PretrainingEngine):
 
     def assumptions(self, case: Train, parallel: Parallelism) -> Iterator[str]:
         if case.checkpointing == "selective":
-            yield "Selective checkpointing keeps the outputs of attention and of every other matmul."
+            yield (
+                "Selective checkpointing keeps the outputs of attention and of every other matmul, as before release"
+                " 0.4. From 0.4 on, that takes a list of regions to save; the default saves more."
+            )
         if case.compile and parallel.sequence_parallel:
             yield "Tensor parallelism's transfers overlap its matmuls (async TP)."
 

@@ -107,7 +107,13 @@ def _weight_sync(case: Train, run: TrainingRun, rollouts: Rollouts, habits: Roll
         launches.append(Launch(Stream(2 * replica.weight_bytes), "weight sync"))
     if _steps_aside(case, habits):
         launches.append(Launch(HostCopy(_resident_bytes(case, run)), "offload", 2))
-    return [Stage("weight sync", launches)] if launches else []
+    host_work: dict[str, float] = {}
+    if habits.steps_aside and case.generates_with_server:
+        # Between processes, weights travel under their names in the checkpoint, where each expert has its own.
+        matrices = ((count, layer.matrices()) for layer, count in replica.architecture.layers)
+        host_work["refit_tensor_us"] = sum(count * copies for count, each in matrices for _, copies in each)
+        host_work["hand_over_us"] = 1 if _steps_aside(case, habits) else 0
+    return [Stage("weight sync", launches, blocking=host_work)] if launches else []
 
 
 def _memory(
