@@ -27,7 +27,7 @@ from steptime.measurement.native import NativeGeneration
 from steptime.measurement.timer import time_calls
 from steptime.reporting.tables import Format, write_rows
 from steptime.runtime.native.check import check_logits
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.files import find_model
 from steptime.runtime.native.tokenizer import Tokenizer
 from steptime.runtime.native.weights import load_model
@@ -94,12 +94,12 @@ def target(work: str, ratio: float, wanted: float) -> dict:
     return {"work": work, "reached": f"{ratio:.2f}", "target": f"{wanted:.2f}", "met": ratio >= wanted}
 
 
-def require_right(engine: Engine, prompts: torch.Tensor) -> None:
+def require_right(engine: NativeEngine, prompts: torch.Tensor) -> None:
     if fault := check_logits(engine, prompts, steps=2).fault:
         raise SystemExit(f"the native engine is wrong: {fault}")
 
 
-def stream_native(engine: Engine, prompt: list[int], new_tokens: int, first_token: Callable[[], None]) -> list[int]:
+def stream_native(engine: NativeEngine, prompt: list[int], new_tokens: int, first_token: Callable[[], None]) -> list[int]:
     """Reads each token, as the peers do."""
     stream = engine.generate([prompt], new_tokens)
     tokens = next(stream)
@@ -134,7 +134,7 @@ def cpu(options: argparse.Namespace) -> None:
 
     for bits, (quantization, _) in WIDTHS.items():
         model = load_model(files.config, files.checkpoint(), torch.device("cpu"), torch.bfloat16, quantization)
-        engine = Engine(model, 1, capacity)
+        engine = NativeEngine(model, 1, capacity)
         require_right(engine, torch.tensor([prompt]))
         contestants[f"native {bits}-bit, {engine.mode}"] = partial(stream_native, engine, prompt, new_tokens)
     peer = transformers.AutoModelForCausalLM.from_pretrained(files.folder, dtype=torch.bfloat16)

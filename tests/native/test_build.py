@@ -5,7 +5,7 @@ import torch
 
 from steptime import SteptimeError
 from steptime.runtime.cpp import build, library
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 
 
 @pytest.fixture
@@ -56,16 +56,16 @@ def test_a_failed_compile_gives_its_cause_and_leaves_nothing(source, tmp_path):
 
 @pytest.mark.parametrize("lack", ["no C++ compiler named absent++", "this CPU lacks AVX2"])
 def test_the_engine_falls_back_to_torch_and_says_why(cpp, folder, load, monkeypatch, lack):
-    expected = list(Engine(load(folder), 1, 8).generate([[1, 2]], 5))
+    expected = list(NativeEngine(load(folder), 1, 8).generate([[1, 2]], 5))
     if "compiler" in lack:
         monkeypatch.setenv("CXX", "absent++")
     else:
         monkeypatch.setattr(build, "_processor_flags", lambda: {"fma", "f16c"})
     monkeypatch.setattr(library, "_library", library._library.__wrapped__)
-    engine = Engine(load(folder), 1, 8)
+    engine = NativeEngine(load(folder), 1, 8)
     assert engine.choice.backends == {"torch"}
     assert lack in engine.choice.warning
     assert list(engine.generate([[1, 2]], 5)) == expected
-    assert Engine(load(folder), 1, 8, backend="torch").choice.warning is None
+    assert NativeEngine(load(folder), 1, 8, backend="torch").choice.warning is None
     with pytest.raises(SteptimeError, match="backend cpp cannot run here"):
-        Engine(load(folder, torch.bfloat16), 1, 8, backend="cpp")
+        NativeEngine(load(folder, torch.bfloat16), 1, 8, backend="cpp")

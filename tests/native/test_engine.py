@@ -1,6 +1,8 @@
 """Recording and replaying a step, choosing kernels, and sampling."""
 
 import gc
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,7 @@ from steptime import SteptimeError
 from steptime.runtime import triton_launch
 from steptime.runtime.cpp import kernels as cpp_kernels
 from steptime.runtime.cpp.library import CallTape
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.huge_pages import HugePages
 from steptime.runtime.native.kernels import choose
 from steptime.runtime.native.sampling import Sampling
@@ -51,7 +53,7 @@ def test_a_step_can_be_captured_as_a_cuda_graph(save_model, load, monkeypatch, b
     pytest.importorskip("triton")
     folder, _ = save_model(model_type="qwen3", head_dim=16, attention_bias=True, num_hidden_layers=1)
     model = load(folder, torch.bfloat16, quantization, "meta")
-    engine = Engine(model, 2, 100, backend=backend, sampling=sampling)
+    engine = NativeEngine(model, 2, 100, backend=backend, sampling=sampling)
     log = Log()
     monkeypatch.setattr(
         triton_launch, "_interpret", lambda kernel, *rest, **more: log.note(kernel.__name__, rest, more)
@@ -76,7 +78,7 @@ def test_a_step_can_be_captured_as_a_cuda_graph(save_model, load, monkeypatch, b
 @pytest.mark.parametrize("fields", [{"model_type": "qwen2"}, {"model_type": "qwen3", "head_dim": 32}])
 def test_on_a_cpu_a_step_is_one_tape(cpp, save_model, load, fields, quantization):
     model = load(save_model(**fields)[0], quantization=quantization)
-    taped, eager = Engine(model, 3, 30), Engine(model, 3, 30, backend="torch")
+    taped, eager = NativeEngine(model, 3, 30), NativeEngine(model, 3, 30, backend="torch")
     assert (taped.mode, eager.mode) == ("tape", "eager")
     # The shorter prompts come second, so they would see what the first left in the cache.
     for prompts in ([[5] * 12] * 3, [[1, 2, 3], [4], [5, 6]]):
@@ -84,7 +86,7 @@ def test_on_a_cpu_a_step_is_one_tape(cpp, save_model, load, fields, quantization
 
 
 def test_one_torch_operator_turns_the_tape_off(cpp, folder, load):
-    assert Engine(load(folder), 1, 4, backend="swiglu:torch").mode == "eager"
+    assert NativeEngine(load(folder), 1, 4, backend="swiglu:torch").mode == "eager"
 
 
 def test_a_tape_replays_on_new_values_and_refuses_if_it_missed_a_copy(cpp):
@@ -101,7 +103,7 @@ def test_a_tape_replays_on_new_values_and_refuses_if_it_missed_a_copy(cpp):
 
 
 def test_a_full_cache_and_bad_prompts_are_refused(folder, load):
-    engine = Engine(load(folder), 1, 4)
+    engine = NativeEngine(load(folder), 1, 4)
     assert len(list(engine.generate([[1, 2]], 3))) == 3
     with pytest.raises(SteptimeError, match="room in the cache"):
         engine.step()
@@ -126,29 +128,36 @@ def toolchain(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("file", "cause"), [("gcc", "needs a C compiler"), ("Python.h", "needs Python's headers")])
 def test_a_gpu_falls_back_to_torch_where_triton_cannot_build_its_launcher(toolchain, file, cause):
     (toolchain / file).unlink()
-    choice = choose(None, CUDA, torch.bfloat16)
+    choice = choose(None, CUDA)
     assert (choice.backends, cause in choice.warning) == ({"torch"}, True)
     for backend, compile in (("triton", False), ("compile", False), (None, True)):
         with pytest.raises(SteptimeError, match=cause):
-            choose(backend, CUDA, torch.bfloat16, compile=compile)
-    assert "triton" in choose("triton", CPU, torch.float32).backends
+            choose(backend, CUDA, compile=compile)
+    assert "triton" in choose("triton", CPU).backends
 
 
 def test_a_gpu_takes_triton_between_cublas_products(toolchain):
-    choice = choose(None, CUDA, torch.bfloat16)
-    assert {op for op, name in choice.decode.items() if name == "torch"} == {"add", "gemm", "gemv", "gather"}
+    choice = choose(None, CUDA)
+    in_torch = {"add", "gemm", "gemm_int8", "gemm_int4", "gemv", "gather"}
+    assert {op for op, name in choice.decode.items() if name == "torch"} == in_torch
     assert choice.prefill == choice.decode | {"attention": "torch"}
+
+
+@pytest.mark.parametrize(("capability", "in_torch"), [("AVX2", set()), ("AVX512", {"gemm", "attention"})])
+def test_a_cpu_prefills_with_cpp_except_where_torch_has_wider_floats(cpp, monkeypatch, capability, in_torch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert {op for op, name in choose(None, CPU).prefill.items() if name != "cpp"} == in_torch
 
 
 def test_named_backends_override_the_defaults_and_reach_the_engines_own_operators(cpp):
     pytest.importorskip("triton")
-    decode = choose("rms_norm:triton+gemv:torch", CPU, torch.float32).decode
+    decode = choose("rms_norm:triton+gemv:torch", CPU).decode
     assert [decode[op] for op in ("rms_norm", "gemv", "gemv_int4", "rope")] == ["triton", "torch", "torch", "cpp"]
-    assert choose("torch", CPU, torch.bfloat16).backends == {"torch"}
+    assert choose("torch", CPU).backends == {"torch"}
     with pytest.raises(SteptimeError, match="backend cpp runs on cpu, not on cuda"):
-        choose("cpp", CUDA, torch.bfloat16)
+        choose("cpp", CUDA)
     with pytest.raises(SteptimeError, match="cannot see into cpp"):
-        choose("gemv:cpp", CPU, torch.float32, compile=True)
+        choose("gemv:cpp", CPU, compile=True)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +182,7 @@ def test_a_seed_repeats_and_sequences_sample_apart(folder, load):
     model = load(folder)
 
     def sample(seed):
-        engine = Engine(model, 2, 20, sampling=Sampling(temperature=1, seed=seed))
+        engine = NativeEngine(model, 2, 20, sampling=Sampling(temperature=1, seed=seed))
         return list(zip(*engine.generate([[1, 2]] * 2, 18), strict=True))
 
     assert sample(1) == sample(1)
@@ -186,3 +195,19 @@ def test_weights_on_huge_pages_keep_their_values_and_outlive_the_arena():
     gc.collect()
     assert all(map(torch.equal, placed, originals))
     assert [tensor.data_ptr() % 64 for tensor in placed] == [0, 0, 0]
+
+
+def test_the_first_engine_of_a_process_is_freed_without_the_collector(cpp):
+    """A lazy import inside torch can keep the frames that called it."""
+    script = """
+import gc, torch, weakref
+from steptime.runtime.native import checkpoint, config, engine, weights
+from steptime.spec.models.load import load_config
+gc.disable()
+cpu, fields = torch.device("cpu"), load_config("smollm2-135m") | {"num_hidden_layers": 1, "vocab_size": 8}
+model = weights.load_model(config.decoder_config(fields), checkpoint.RandomCheckpoint(cpu), cpu, torch.float32)
+assert engine.NativeEngine(model, 1, 4).mode == "tape"
+model = weakref.ref(model)
+assert model() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

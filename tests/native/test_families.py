@@ -9,7 +9,7 @@ import transformers
 import steptime
 from steptime.runtime.native.checkpoint import RandomCheckpoint
 from steptime.runtime.native.config import decoder_config
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.files import find_model
 from steptime.runtime.native.tokenizer import Tokenizer
 from steptime.runtime.native.weights import load_model
@@ -32,7 +32,7 @@ slow = pytest.mark.skipif(not os.environ.get("STEPTIME_SLOW_TESTS"), reason="set
 @torch.no_grad()
 def assert_matches(model, peer, prompts, new_tokens, within, **options):
     """Each greedy token and its logits, against transformers run on each sequence alone and with no cache."""
-    engine = Engine(model, len(prompts), max(map(len, prompts)) + new_tokens, **options)
+    engine = NativeEngine(model, len(prompts), max(map(len, prompts)) + new_tokens, **options)
     engine.prefill(prompts)
     logits, tokens = [engine.logits.clone()], [engine.tokens.clone()]
     for _ in range(new_tokens - 1):

@@ -22,14 +22,22 @@ SHAPES = {
     "rope": [{"rows": 3, "cols": 2}, {"rows": 5, "cols": 384}],
     "dequant": [{"rows": 1, "cols": 32}, {"rows": 7, "cols": 288}],
     "gemv": [{"n": 1, "k": 1}, {"m": 3, "n": 51, "k": 203}],
-    "gemm": [{"m": 1, "n": 1, "k": 1}, {"m": 101, "n": 37, "k": 75}, {"m": 5, "n": 18, "k": 16, "layout": "tn"}],
+    "gemm": [{"m": 1, "n": 1, "k": 1}, {"m": 283, "n": 157, "k": 531}, {"m": 5, "n": 18, "k": 16, "layout": "tn"}],
     "attention": [
         {"heads": 1, "head_dim": 3, "q_len": 1},
         {"batch": 2, "heads": 6, "kv_heads": 2, "head_dim": 76, "q_len": 5, "kv_len": 43},
         {"heads": 2, "head_dim": 128, "q_len": 9, "kv_len": 7, "causal": False},
+        {"batch": 2, "heads": 6, "kv_heads": 2, "head_dim": 21, "q_len": 107},
+        {"heads": 1, "head_dim": 128, "q_len": 17, "kv_len": 101, "causal": False},
     ],
 }
 QUANTIZERS = {"gemv_int8": quantized.quantize_int8, "gemv_int4": pack_int4}
+
+
+def expanded(levels, scales):
+    if levels.dtype == torch.int8:
+        return levels.double() * scales[:, None]
+    return definitions()["dequant"].reference(levels, scales.double())
 
 
 @pytest.fixture(params=[1, 3])
@@ -70,6 +78,22 @@ def test_cpp_attention_follows_lengths_and_windows(cpp, threads, window):
     torch.testing.assert_close(actual, attention(q, k, v, lengths, window=window), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("window", [None, 1, 6, 50])
+def test_cpp_attention_over_many_queries_follows_lengths_windows_and_strides(cpp, threads, window):
+    torch.manual_seed(0)
+    q, lengths = 30 * torch.randn(3, 70, 8, 16)[:, :, :6], torch.tensor([70, 150, 97])
+    k, v = torch.randn(2, 3, 150, 2, 16).transpose(2, 3)
+    expected = attention(q.double(), k.double(), v.double(), lengths, window=window)
+    actual = cpp_kernels.attention(q, k, v, lengths, window=window)
+    torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=0)
+
+
+def test_cpp_attention_keeps_an_overflow_in_its_own_query(cpp):
+    q, cache = torch.ones(1, 20, 1, 8), torch.ones(1, 1, 20, 8)
+    q[0, 3, 0, 0] = torch.nan
+    assert cpp_kernels.attention(q, cache, cache).isnan().any(-1).flatten().nonzero().tolist() == [[3]]
+
+
 def test_cpp_swiglu_survives_extreme_gates(cpp):
     gate = torch.tensor([-1e4, -100, 0, 100, 1e4, torch.nan])
     expected = torch.nn.functional.silu(gate)
@@ -84,13 +108,37 @@ def test_quantised_products_equal_products_with_the_expanded_weights(kernel_of, 
     for m, n, k in [(1, 3, 32), (3, 21, 96), (1, 7, 2080), *([(2, 5, 37)] if op == "gemv_int8" else [])]:
         x = torch.randn(m, 1, k + 8).to(DTYPES[precision])[..., :k]
         levels, scales = QUANTIZERS[op](torch.randn(n, k).to(x.dtype))
-        if op == "gemv_int8":
-            expanded = levels.double() * scales[:, None]
-        else:
-            expanded = definitions()["dequant"].reference(levels, scales.double())
         actual = kernel(x, levels, scales)
         assert actual.dtype == x.dtype
-        assert mismatch(actual, x.double() @ expanded.T, max(ROUNDING[precision], 3e-4)) is None
+        assert mismatch(actual, x.double() @ expanded(levels, scales).T, max(ROUNDING[precision], 3e-4)) is None
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_cpp_multiplies_many_rows_by_quantised_weights(kernel_of, threads, bits, precision):
+    """The shapes end inside a panel, a strip and a block, and rows of x differ 1,000 times in size."""
+    for m, n, k in [(1, 1, 32), (39, 50, 576), (283, 157, 1120), *([(17, 7, 549)] if bits == 8 else [])]:
+        sizes = torch.logspace(-2, 1, m).unsqueeze(1)
+        x = (torch.randn(m, k) * sizes).to(DTYPES[precision])
+        levels, scales = QUANTIZERS[f"gemv_int{bits}"]((torch.randn(n, k) * torch.rand(n, 1).add(1)).to(x.dtype))
+        actual = kernel_of("cpp", f"gemm_int{bits}")(x, levels, scales)
+        expected = x.double() @ expanded(levels, scales).T
+        assert actual.dtype == x.dtype
+        assert mismatch(actual / sizes, expected / sizes, max(ROUNDING[precision], 3e-4)) is None
+
+
+@pytest.mark.parametrize("level", [-128, 127])
+def test_cpp_int8_sums_do_not_overflow_at_the_extremes(kernel_of, level):
+    x, levels = torch.ones(17, 4096), torch.full((7, 4096), level, dtype=torch.int8)
+    actual = kernel_of("cpp", "gemm_int8")(x, levels, torch.ones(7))
+    torch.testing.assert_close(actual, torch.full((17, 7), 4096.0 * level))
+
+
+def test_cpp_rounds_activations_more_finely_than_bf16_even_beside_an_outlier(kernel_of):
+    x, weights = torch.randn(20, 2048), quantized.quantize_int8(torch.randn(64, 2048))
+    x[:, 0] = 1000
+    exact = x.double() @ expanded(*weights).T
+    assert (kernel_of("cpp", "gemm_int8")(x, *weights) - exact).norm() < (exact.bfloat16() - exact).norm() / 3
 
 
 def test_int8_is_within_half_a_step_and_keeps_a_row_of_zeros():
@@ -101,10 +149,11 @@ def test_int8_is_within_half_a_step_and_keeps_a_row_of_zeros():
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_cpp_int4_does_not_hide_an_overflow_when_it_rounds_activations(cpp, bad):
+@pytest.mark.parametrize("op", ["gemv_int4", "gemm_int4", "gemm_int8"])
+def test_cpp_does_not_hide_an_overflow_when_it_rounds_activations(kernel_of, op, bad):
     x = torch.zeros(2, 64)
     x[0, 5] = bad
-    out = cpp_kernels.gemv_int4(x, *pack_int4(torch.ones(3, 64)))
+    out = kernel_of("cpp", op)(x, *QUANTIZERS[op.replace("gemm", "gemv")](torch.ones(3, 64)))
     assert not out[0].isfinite().any()
     assert out[1].tolist() == [0, 0, 0]
 

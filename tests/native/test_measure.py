@@ -6,6 +6,8 @@ import torch
 from steptime import Generate, SteptimeError
 from steptime.measurement.native import measure_native
 from steptime.measurement.timer import Rule
+from steptime.prediction.job import prepare
+from steptime.runtime.cpp import kernels as cpp_kernels
 from steptime.runtime.native import engine, kernels
 from steptime.runtime.native.perplexity import perplexity, sample_texts
 from steptime.runtime.native.tokenizer import Tokenizer
@@ -61,7 +63,7 @@ def test_a_5_percent_scale_error_fails_in_bf16(folder, monkeypatch):
 
 
 def test_a_replay_that_does_not_advance_fails(folder, monkeypatch):
-    monkeypatch.setattr(engine.Engine, "step", lambda self: None)
+    monkeypatch.setattr(engine.NativeEngine, "step", lambda self: None)
     result = measure(folder)
     assert (result.status, result.checks_passed) == ("failed", 1)
     assert "decode step 1" in result.message
@@ -118,3 +120,18 @@ def test_quantised_real_weights_report_their_change_in_perplexity(save_model, lo
 def test_what_the_engine_lacks_is_refused(folder, fields, message):
     with pytest.raises(SteptimeError, match=message):
         measure(folder, **fields)
+
+
+def test_a_cpus_prediction_unpacks_no_weights_just_as_its_prefill_does_not(cpp, folder, load, tmp_path, monkeypatch):
+    device = tmp_path / "cpu.toml"
+    device.write_text(
+        'type = "cpu"\ngeneration = "cpu"\nfp32_tflops = 0.2\nmemory_mib = 8000\nmemory_gbps = 33\nsms = 2\nl2_mb = 8\n'
+    )
+    case = Generate(model=str(folder), engine="native", prompt=40, quantization="int4", precision="fp32")
+
+    def roles(device):
+        return {launch.role for stage in prepare(case.replace(device=device)).graph.stages for launch in stage.launches}
+
+    assert "dequantize" in roles("h100-sxm") - roles(str(device))
+    monkeypatch.setitem(cpp_kernels.BACKEND.kernels, "dequant", lambda *_: pytest.fail("the weights were unpacked"))
+    engine.NativeEngine(load(folder, quantization="int4"), 1, 40).prefill([[1] * 40])

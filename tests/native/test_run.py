@@ -1,8 +1,8 @@
 """`steptime run`, and what it says about checkpoints that it cannot run."""
 
-import gc
 import json
 import weakref
+from itertools import islice
 
 import pytest
 import tokenizers
@@ -14,6 +14,7 @@ import steptime
 from steptime.reporting.reply import stream_text
 from steptime.runtime.native import reply as replies
 from steptime.runtime.native.tokenizer import Tokenizer
+from steptime.spec.collector import collector_paused
 
 
 def edit_json(path, **fields):
@@ -53,21 +54,21 @@ def test_any_listed_end_token_stops_the_reply_and_is_not_printed(folder):
     assert (stopped.finished, stopped.tokens) == (True, tokens[: tokens.index(stop) + 1])
 
 
-def test_a_dropped_replys_weights_are_freed_before_the_next_are_loaded(folder, monkeypatch):
+@pytest.mark.parametrize("backend", [None, "torch"])
+@pytest.mark.parametrize("pieces", [0, 1, 99])
+def test_a_dropped_replys_weights_are_freed_at_once_without_the_collector(folder, monkeypatch, backend, pieces):
     loaded, load_model = [], replies.load_model
 
-    def load_alone(*arguments):
-        assert not any(model() for model in loaded)
+    def watch(*arguments):
         loaded.append(weakref.ref(model := load_model(*arguments)))
         return model
 
-    monkeypatch.setattr(replies, "load_model", load_alone)
-    gc.disable()
-    try:
-        for _ in range(2):
-            steptime.run(str(folder), "hi", new_tokens=1)
-    finally:
-        gc.enable()
+    monkeypatch.setattr(replies, "load_model", watch)
+    with collector_paused():
+        reply = steptime.run(str(folder), "hi", new_tokens=8, backend=backend)
+        list(islice(reply, pieces))
+        del reply
+        assert [model() for model in loaded] == [None]
 
 
 def test_a_character_of_several_tokens_streams_whole(folder):

@@ -14,7 +14,7 @@ from steptime.runtime.check import DTYPES
 from steptime.runtime.native.check import check_logits
 from steptime.runtime.native.checkpoint import Checkpoint, RandomCheckpoint
 from steptime.runtime.native.config import decoder_config
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.files import find_model
 from steptime.runtime.native.kernels import choose
 from steptime.runtime.native.perplexity import perplexity
@@ -39,13 +39,13 @@ class NativeGeneration:
         self.files = find_model(case.model) if real_weights else None
         config = self.files.config if self.files else decoder_config(load_config(case.model))
         dtype, quantization = _formats(case)
-        choose(case.backend, self.device, dtype, compile=case.compile)  # refuses a bad choice before the long load
+        choose(case.backend, self.device, compile=case.compile)  # refuses a bad choice before the long load
         if self.device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = False
         checkpoint: Checkpoint = self.files.checkpoint() if self.files else RandomCheckpoint(self.device)
         model = load_model(config, checkpoint, self.device, dtype, quantization)
         capacity = case.max_len or case.prompt + case.new_tokens
-        self.engine = Engine(model, case.batch, capacity, backend=case.backend, compile=case.compile)
+        self.engine = NativeEngine(model, case.batch, capacity, backend=case.backend, compile=case.compile)
         self.params = load_architecture(case.model).params
         self._random = torch.Generator().manual_seed(0)
         self.load_batches()

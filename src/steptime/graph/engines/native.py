@@ -16,7 +16,7 @@ from steptime.spec.errors import either
 
 #: The families that the decoder in runtime/native runs.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-#: Its kernels read quantised weights directly up to this many rows, and above it unpack them first.
+#: On a GPU, its kernels read quantised weights directly up to this many rows, and above it unpack them first.
 GEMV_ROWS = 16
 # Its 4-bit weights have a 16-bit scale for each 32, four times as many scales as GPTQ's.
 _INT4_BYTES = 0.5 + 2 / 32
@@ -33,10 +33,12 @@ class Native(GenerateEngine):
         storage = requested_storage(architecture, quantization)
         if quantization in ("int8", "int4") and quantization != architecture.quantization:
             storage = Storage(quantization, IN_LAYERS | {"head"})
+        # The cpp backend unpacks weights in the cache, however many the rows.
+        unpacked = (storage.format, "int8") if storage.format and device.type != "cpu" else ()
         return storage._replace(
             own_bytes=_INT4_BYTES if storage.format == "int4" else None,
             products=fp8_products(device),
-            unpacking=Unpacking((storage.format, "int8") if storage.format else (), GEMV_ROWS, "contiguous"),
+            unpacking=Unpacking(unpacked, GEMV_ROWS, "contiguous"),
         )
 
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
@@ -73,7 +75,7 @@ class Native(GenerateEngine):
 
 def _unpacked_bytes(replica: Replica, tokens: int) -> float:
     """The 16-bit copy of the largest weight."""
-    if not replica.setup.storage.format or tokens <= GEMV_ROWS:
+    if not replica.setup.storage.unpacking.formats or tokens <= GEMV_ROWS:
         return 0
     gemms = (op for op, _, _ in replica.forward.program.tokenwise(tokens) if isinstance(op, Gemm) and op.batch == 1)
     return max(gemm.n * gemm.k for gemm in gemms) * replica.setup.size

@@ -14,8 +14,8 @@ from steptime.ops.rowwise import ROW_WISE, rowwise
 from steptime.runtime.backend import Kernel
 from steptime.runtime.check import DTYPES
 from steptime.runtime.native import decoder
-from steptime.runtime.native.engine import Engine
-from steptime.runtime.native.kernels import Kernels, load_kernels
+from steptime.runtime.native.engine import NativeEngine
+from steptime.runtime.native.kernels import DecoderKernels, load_kernels
 from steptime.runtime.native.weights import LinearWeights, Model
 
 #: Generates, and calls its argument once the first token is there.
@@ -36,12 +36,12 @@ _OPERATORS = {
 }
 
 
-def marked_generation(engine: Engine, prompts: Tensor, new_tokens: int, marker: Marker) -> Generator:
+def marked_generation(engine: NativeEngine, prompts: Tensor, new_tokens: int, marker: Marker) -> Generator:
     """Inputs are made here, so that no bookkeeping of ours shows among the kernels."""
     model, (batch, length) = engine.model, prompts.shape
     roles = {id(getattr(layer, name)): role for layer in model.layers for name, role in _PROJECTIONS.items()}
     positions, project = torch.arange(length, device=model.device).repeat(batch, 1), decoder.project
-    steps: list[tuple[Kernels, Tensor, Tensor, Tensor | None]] = [
+    steps: list[tuple[DecoderKernels, Tensor, Tensor, Tensor | None]] = [
         (_marked_kernels(model, engine.choice.prefill, length, marker), prompts.to(model.device), positions, None)
     ]
     for keys in range(length + 1, length + new_tokens):
@@ -49,7 +49,7 @@ def marked_generation(engine: Engine, prompts: Tensor, new_tokens: int, marker: 
         ops = _marked_kernels(model, engine.choice.decode, keys, marker)
         steps.append((ops, torch.zeros_like(lengths[:, None]), lengths[:, None] - 1, lengths))
 
-    def marked_project(ops: Kernels, x: Tensor, linear: LinearWeights) -> Tensor:
+    def marked_project(ops: DecoderKernels, x: Tensor, linear: LinearWeights) -> Tensor:
         role = roles.get(id(linear), "lm_head")
         with marker.range(role, Mark(role=role)):
             return project(ops, x, linear)
@@ -65,7 +65,7 @@ def marked_generation(engine: Engine, prompts: Tensor, new_tokens: int, marker: 
     return generate
 
 
-def _marked_kernels(model: Model, backends: dict[str, str], keys: int, marker: Marker) -> Kernels:
+def _marked_kernels(model: Model, backends: dict[str, str], keys: int, marker: Marker) -> DecoderKernels:
     """`keys` is how many attention will see, which otherwise only the device knows."""
 
     def marked(op: str, kernel: Kernel) -> Kernel:
@@ -81,7 +81,8 @@ def _marked_kernels(model: Model, backends: dict[str, str], keys: int, marker: M
 
         return call
 
-    return Kernels(*map(marked, Kernels._fields, load_kernels(backends, model.device)))
+    kernels = load_kernels(backends, model.device)
+    return kernels._replace(**{op: marked(op, kernel) for op, kernel in kernels._asdict().items() if kernel})
 
 
 def _describe(op: str, family: str, arguments: tuple[Any, ...], keys: int, model: Model) -> Call:

@@ -1,1 +1,1 @@
-"""The `cpp` backend: AVX2 kernels for decoding on a CPU, compiled on first use."""
+"""The `cpp` backend: AVX2 kernels for the native engine on a CPU, compiled on first use."""

@@ -1,14 +1,35 @@
-// Attention over a static cache, one query at a time: made for decoding, and right but slow for a prefill.
+// Attention one query at a time, for decoding.
 #pragma once
 #include "gemv.h"
 #include "rowwise.h"
 
-// q is [batch * tokens, heads, cols]; k and v are contiguous [batch, kv_heads, capacity, cols].
+// Keys or values, [batch, kv_heads, capacity, cols], whose last dimension is contiguous. Strides count elements.
+struct Heads {
+  void* data;
+  i64 sequence_stride, head_stride, key_stride;
+
+  i64 start(i64 sequence, i64 head, i64 key) const {
+    return sequence * sequence_stride + head * head_stride + key * key_stride;
+  }
+};
+
+struct KeyRange {
+  i64 first, end;
+};
+
+// q is [batch * tokens, heads, cols].
 struct Attention : RowKernel {
   Rows q;
-  void *k, *v;
+  Heads k, v;
   const i64* lengths;  // null when every key counts
   i64 tokens, kv_heads, capacity, causal, window;
+
+  // The keys that a token sees. There is always one.
+  KeyRange visible(i64 sequence, i64 token) const {
+    i64 length = lengths ? std::clamp<i64>(lengths[sequence], 1, capacity) : capacity;
+    i64 position = std::max<i64>(length - tokens + token, 0);
+    return {std::max<i64>(position + 1 - window, 0), causal ? position + 1 : length};
+  }
 };
 
 // Turns scores into exp(score - the largest), and returns their sum.
@@ -41,18 +62,17 @@ extern "C" void attention(const Attention& a, Worker worker) {
   __m128 scale = _mm_set1_ps(1 / std::sqrt(float(cols)));
   a.for_rows(worker, [&]<class T>(T* to, i64 row) {
     i64 sequence = row / heads / a.tokens, kv_head = row % heads / (heads / a.kv_heads);
-    i64 length = a.lengths ? std::clamp<i64>(a.lengths[sequence], 1, a.capacity) : a.capacity;
-    i64 position = std::max<i64>(length - a.tokens + row / heads % a.tokens, 0);
-    i64 first = std::max<i64>(position + 1 - a.window, 0), keys = (a.causal ? position + 1 : length) - first;
-    i64 start = ((sequence * a.kv_heads + kv_head) * a.capacity + first) * cols;
-    const T *k = static_cast<const T*>(a.k) + start, *v = static_cast<const T*>(a.v) + start;
+    auto [first, end] = a.visible(sequence, row / heads % a.tokens);
+    i64 keys = end - first, k_stride = a.k.key_stride, v_stride = a.v.key_stride;
+    const T* k = static_cast<const T*>(a.k.data) + a.k.start(sequence, kv_head, first);
+    const T* v = static_cast<const T*>(a.v.data) + a.v.start(sequence, kv_head, first);
 
     convert(a.q.at<T>(row), query, cols);
     for (i64 key = 0; key < keys; key += 4)
-      _mm_storeu_ps(scores + key, dot4(query, k + key * cols, cols, keys - key, cols) * scale);
+      _mm_storeu_ps(scores + key, dot4(query, k + key * k_stride, k_stride, keys - key, cols) * scale);
     float inverse = 1 / exponentiate(scores, keys);
     i64 c = 0;
-    for (; c + 64 <= cols; c += 64) mix_values<8>(to + c, scores, v + c, keys, cols, 64, inverse);
-    for (; c < cols; c += 8) mix_values<1>(to + c, scores, v + c, keys, cols, cols - c, inverse);
+    for (; c + 64 <= cols; c += 64) mix_values<8>(to + c, scores, v + c, keys, v_stride, 64, inverse);
+    for (; c < cols; c += 8) mix_values<1>(to + c, scores, v + c, keys, v_stride, cols - c, inverse);
   });
 }

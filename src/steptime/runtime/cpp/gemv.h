@@ -1,6 +1,6 @@
 // out[m, n] = x[m, k] @ weight[n, k].T for a small m. Each weight is read from memory once.
 #pragma once
-#include "simd.h"
+#include "worker.h"
 
 // Weights are asked for this far ahead, since the hardware prefetcher stops at each page.
 constexpr i64 PREFETCH_BYTES = 4096;
@@ -55,21 +55,22 @@ inline __m128 dot4_int4(const int16_t* x, const int32_t* offsets, const uint8_t*
 
 // Rounds a row to 16-bit integers, which multiply twice as fast as floats, and returns the value of one step. The
 // error is 2,000 times smaller than that of a 4-bit weight.
-inline float to_int16(const float* x, i64 k, int16_t* out, int32_t* offsets) {
+inline float to_int16(const float* x, i64 k, int16_t* out) {
   float step = std::max(largest(x, k, true), 1e-30f) / 32767;
   __m256 inverse = splat(1 / step), poison = {};
-  for (i64 i = 0; i < k; i += GROUP) {
-    __m256i offset = {};
-    for (i64 j = i; j < i + GROUP; j += 16) {
-      __m256 a = load8(x + j) * inverse, b = load8(x + j + 8) * inverse;
-      poison += (a + b) * splat(0);  // integers cannot carry a NaN or an infinity, so the step does
-      __m256i values = _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)), 0xD8);
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + j), values);
-      offset = _mm256_add_epi32(offset, _mm256_madd_epi16(values, _mm256_set1_epi16(8)));
-    }
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(offsets + i / 4), offset);
+  for (i64 i = 0; i < k; i += 16) {
+    __m256 a = load8(x + i) * inverse, b = load8(x + i + 8) * inverse;
+    poison += (a + b) * splat(0);  // integers cannot carry a NaN or an infinity, so the step does
+    __m256i values = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+    store_32_bytes(out + i, _mm256_permute4x64_epi64(values, 0xD8));
   }
   return step + sum(poison);
+}
+
+inline void fill_offsets(const int16_t* x, i64 groups, int32_t* offsets) {
+  auto times_eight = [&](i64 i) { return _mm256_madd_epi16(load_32_bytes(x + i), _mm256_set1_epi16(8)); };
+  for (i64 g = 0; g < groups; g++)
+    store_32_bytes(offsets + 8 * g, _mm256_add_epi32(times_eight(GROUP * g), times_eight(GROUP * g + 16)));
 }
 
 // x, out, the scales and float weights share `dtype`. All are contiguous.
@@ -124,8 +125,8 @@ extern "C" void gemv_int4(const Gemv& a, Worker worker) {
   int16_t* x = worker.scratch<int16_t>(1, a.m * a.k);
   int32_t* offsets = worker.scratch<int32_t>(2, a.m * groups * 8);
   float *steps = worker.scratch<float>(3, a.m), *scales = worker.scratch<float>(4, TILE * groups);
-  for (i64 row = 0; row < a.m; row++)
-    steps[row] = to_int16(wide + row * a.k, a.k, x + row * a.k, offsets + row * groups * 8);
+  for (i64 row = 0; row < a.m; row++) steps[row] = to_int16(wide + row * a.k, a.k, x + row * a.k);
+  fill_offsets(x, a.m * groups, offsets);
   a.for_tiles(worker, [&](i64 column, i64 count) {
     float tile[TILE];
     const uint8_t* w = static_cast<const uint8_t*>(a.weight) + column * groups * 16;

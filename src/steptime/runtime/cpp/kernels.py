@@ -1,5 +1,7 @@
 """The operators of the `cpp` backend. C++ trusts its arguments, so each wrapper checks shapes and types first."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from steptime.ops.rowwise import DEQUANT_GROUP
 from steptime.runtime.backend import Backend
 from steptime.runtime.cpp.library import DTYPES, Argument, launch, why_unavailable
 from steptime.spec.errors import SteptimeError
+
+#: From this many queries for each KV head, they fill a panel (panel.h), and attention multiplies them together.
+FLASH_QUERIES = 16
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -28,6 +33,13 @@ def _rows(x: Tensor) -> tuple[Argument, ...]:
     if x.stride(2) != 1:
         x = x.contiguous()
     return x, x.shape[1], x.stride(0), x.stride(1)
+
+
+def _heads(cache: Tensor) -> tuple[Argument, ...]:
+    """The fields of Heads in attention.h."""
+    if cache.stride(3) != 1:
+        cache = cache.contiguous()
+    return cache, *cache.stride()[:3]
 
 
 def _new(like: Tensor, *shape: int) -> Tensor:
@@ -79,10 +91,12 @@ def attention(
     kv_heads, capacity = k.shape[1:3]
     if heads % kv_heads:
         raise SteptimeError(f"{heads} heads do not split evenly over {kv_heads} KV heads")
-    k, v = (_dense(cache, q.dtype, batch, kv_heads, capacity, head_dim) for cache in (k, v))
+    for cache in (k, v):
+        _check(cache, q.dtype, batch, kv_heads, capacity, head_dim)
     lengths = None if lengths is None else _dense(lengths.long().expand(batch), torch.int64, batch)
     shape = (tokens, kv_heads, capacity, int(causal), max(window or capacity, 1))
-    return _over_rows("attention", _new(q, *q.shape), *_rows(q), k, v, lengths, *shape)
+    kernel = "flash_attention" if tokens * heads // kv_heads >= FLASH_QUERIES else "attention"
+    return _over_rows(kernel, _new(q, *q.shape), *_rows(q), *_heads(k), *_heads(v), lengths, *shape)
 
 
 def gather(table: Tensor, indices: Tensor) -> Tensor:
@@ -104,13 +118,13 @@ def store_kv(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, positions: Tens
 
 
 def _product(kernel: str, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    out = _new(x, *x.shape[:-1], len(weight))
-    launch(kernel, x.dtype, out, x.contiguous(), weight, scales, x.shape[:-1].numel(), len(weight), x.shape[-1])
+    out = _new(x, *x.shape[:-1], weight.shape[0])
+    launch(kernel, x.dtype, out, x.contiguous(), weight, scales, x.shape[:-1].numel(), weight.shape[0], x.shape[-1])
     return out
 
 
 def gemm(x: Tensor, weight: Tensor) -> Tensor:
-    return _product("gemm", x, _dense(weight, x.dtype, len(weight), x.shape[-1]), None)
+    return _product("gemm", x, _dense(weight, x.dtype, weight.shape[0], x.shape[-1]), None)
 
 
 def dequant(packed: Tensor, scales: Tensor) -> Tensor:
@@ -120,25 +134,27 @@ def dequant(packed: Tensor, scales: Tensor) -> Tensor:
 
 
 def gemv(x: Tensor, weight: Tensor) -> Tensor:
-    return _product("gemv", x, _dense(weight, x.dtype, len(weight), x.shape[-1]), None)
+    return _product("gemv", x, _dense(weight, x.dtype, weight.shape[0], x.shape[-1]), None)
 
 
-def gemv_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    n, k = len(weight), x.shape[-1]
-    return _product("gemv_int8", x, _dense(weight, torch.int8, n, k), _dense(scales, x.dtype, n))
+def _int8_product(kernel: str, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    n, k = weight.shape[0], x.shape[-1]
+    return _product(kernel, x, _dense(weight, torch.int8, n, k), _dense(scales, x.dtype, n))
 
 
-def gemv_int4(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    n, groups = len(packed), x.shape[-1] // DEQUANT_GROUP
+def _int4_product(kernel: str, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    n, groups = packed.shape[0], x.shape[-1] // DEQUANT_GROUP
     _check(x, x.dtype, *x.shape[:-1], groups * DEQUANT_GROUP)
-    return _product(
-        "gemv_int4", x, _dense(packed, torch.uint8, n, x.shape[-1] // 2), _dense(scales, x.dtype, n, groups)
-    )
+    return _product(kernel, x, _dense(packed, torch.uint8, n, x.shape[-1] // 2), _dense(scales, x.dtype, n, groups))
 
 
-_KERNELS = (copy, add, swiglu, rms_norm, rope, attention, gather, store_kv, gemm, dequant, gemv, gemv_int8, gemv_int4)
+_KERNELS = (copy, add, swiglu, rms_norm, rope, attention, gather, store_kv, gemm, dequant, gemv)
 BACKEND = Backend(
-    kernels={kernel.__name__: kernel for kernel in _KERNELS},
+    kernels={
+        **{kernel.__name__: kernel for kernel in _KERNELS},
+        **{name: partial(_int8_product, name) for name in ("gemv_int8", "gemm_int8")},
+        **{name: partial(_int4_product, name) for name in ("gemv_int4", "gemm_int4")},
+    },
     device="cpu",
     unavailable=lambda device: why_unavailable(),
 )

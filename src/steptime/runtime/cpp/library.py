@@ -106,6 +106,11 @@ class _Watch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.report = report
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Or the first operator imports torch._dynamo, which leaves its callers' frames, and their weights, in a cycle.
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         outputs = result if isinstance(result, list | tuple) else [result]

@@ -1,15 +1,17 @@
 // The small kernels between a decode step's matrix products. Outputs are contiguous.
 #pragma once
-#include "simd.h"
+#include "worker.h"
 
 // An input of shape [outer, inner, cols], whose last dimension is contiguous. Strides count elements.
 struct Rows {
   void* data;
   i64 inner, outer_stride, inner_stride;
 
+  i64 start(i64 row) const { return row / inner * outer_stride + row % inner * inner_stride; }
+
   template <class T>
   const T* at(i64 row) const {
-    return static_cast<const T*>(data) + row / inner * outer_stride + row % inner * inner_stride;
+    return static_cast<const T*>(data) + start(row);
   }
 };
 

@@ -3,12 +3,15 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 using i64 = int64_t;
+
+inline i64 ceil_div(i64 count, i64 unit) { return (count + unit - 1) / unit; }
+inline i64 round_up(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
 
 // In the order of DTYPES in library.py.
 enum DType : i64 { FP32, BF16, FP16 };
@@ -25,6 +28,7 @@ inline void typed(DType dtype, void* data, Body body) {
 
 inline __m128i load_16_bytes(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline __m256i load_32_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+inline void store_32_bytes(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
 
 inline __m256 load8(const float* p) { return _mm256_loadu_ps(p); }
 inline __m256 load8(const fp16* p) { return _mm256_cvtph_ps(load_16_bytes(p)); }
@@ -68,7 +72,9 @@ inline void store_up_to8(T* p, __m256 v, i64 count) {
 
 template <class From, class To>
 inline void convert(const From* from, To* to, i64 count) {
-  for (i64 i = 0; i < count; i += 8) store_up_to8(to + i, load_up_to8(from + i, count - i), count - i);
+  i64 i = 0;
+  for (; i + 8 <= count; i += 8) store8(to + i, load8(from + i));
+  if (i < count) store_up_to8(to + i, load_up_to8(from + i, count - i), count - i);
 }
 
 inline __m256 splat(float value) { return _mm256_set1_ps(value); }
@@ -100,22 +106,3 @@ inline __m256 exp8(__m256 x) {
   __m256i exponent = _mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23);
   return series * _mm256_castsi256_ps(exponent);
 }
-
-// One of the threads that run a kernel together.
-struct Worker {
-  i64 index, count;
-  std::vector<char>* memory;
-
-  // This worker's part of `items` runs from begin to end.
-  i64 begin(i64 items) const { return items * index / count; }
-  i64 end(i64 items) const { return items * (index + 1) / count; }
-
-  // Private memory that lasts until the same slot is asked for again, with room to overrun by a vector.
-  template <class T>
-  T* scratch(int slot, i64 items) const {
-    size_t bytes = items * sizeof(T) + 128;
-    if (memory[slot].size() < bytes) memory[slot].resize(bytes);
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory[slot].data()) + 63) & ~uintptr_t(63));
-  }
-};
-constexpr int SCRATCH_SLOTS = 5;

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from steptime.runtime.native import decoder
-from steptime.runtime.native.engine import Engine
+from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.kernels import choose, load_kernels
 from steptime.runtime.native.weights import Model
 
-#: Allowed in any format. It covers the order of sums, and cpp's 16-bit activations in 4-bit products.
+#: Allowed in any format. It covers the order of sums, and cpp's 16-bit activations in quantised products.
 LEAST_TOLERANCE = 2e-3
 #: Kernels may round intermediate values too, and by chance one rounding of a model can be twice as far off as another.
 ROUNDING_FACTOR = 4
@@ -49,7 +49,7 @@ class LogitCheck(NamedTuple):
         return None
 
 
-def check_logits(engine: Engine, prompts: Tensor, steps: int) -> LogitCheck:
+def check_logits(engine: NativeEngine, prompts: Tensor, steps: int) -> LogitCheck:
     """Prefill, then replay `steps` steps as a timed run would, and compare the first and last sequences.
 
     The reference is fed the tokens that the engine chose.
@@ -78,7 +78,7 @@ def _errors(logits: Tensor, exact: Tensor) -> Tensor:
 
 def _reference_logits(model: Model, tokens: Tensor, last: int, dtype: torch.dtype) -> Tensor:
     """At the `last` positions. A reference operator's result takes the dtype of its first argument."""
-    plain = load_kernels(choose("reference", model.device, dtype).decode, model.device)
+    plain = load_kernels(choose("reference", model.device).decode, model.device)
     ops = plain._replace(
         gather=lambda table, rows: plain.gather(table, rows).to(torch.promote_types(table.dtype, dtype))
     )

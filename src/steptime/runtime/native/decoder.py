@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steptime.runtime.native.config import DecoderConfig
-from steptime.runtime.native.kernels import Kernels
+from steptime.runtime.native.kernels import DecoderKernels
 from steptime.runtime.native.weights import LayerWeights, LinearWeights, Model
 
 # Up to this many rows, a product takes as long as reading its weights.
@@ -36,7 +36,7 @@ def new_cache(model: Model, batch: int, capacity: int, dtype: torch.dtype | None
 
 
 def hidden_states(
-    model: Model, ops: Kernels, cache: Cache, tokens: Tensor, positions: Tensor, lengths: Tensor | None = None
+    model: Model, ops: DecoderKernels, cache: Cache, tokens: Tensor, positions: Tensor, lengths: Tensor | None = None
 ) -> Tensor:
     """Run `tokens` [B, T] at `positions` [B, T], and add them to the cache.
 
@@ -57,12 +57,12 @@ def hidden_states(
     return x
 
 
-def logits(model: Model, ops: Kernels, hidden: Tensor) -> Tensor:
+def logits(model: Model, ops: DecoderKernels, hidden: Tensor) -> Tensor:
     return project(ops, ops.rms_norm(hidden, model.norm, model.config.eps), model.head)
 
 
 def _queries_keys_values(
-    config: DecoderConfig, ops: Kernels, layer: LayerWeights, x: Tensor, cos: Tensor, sin: Tensor
+    config: DecoderConfig, ops: DecoderKernels, layer: LayerWeights, x: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each [B, T, H, D], from one fused projection."""
     heads = project(ops, x, layer.qkv).reshape(*x.shape[:2], -1, config.head_dim)
@@ -75,7 +75,7 @@ def _queries_keys_values(
     return ops.rope(q, cos, sin), ops.rope(k, cos, sin), v
 
 
-def project(ops: Kernels, x: Tensor, linear: LinearWeights) -> Tensor:
+def project(ops: DecoderKernels, x: Tensor, linear: LinearWeights) -> Tensor:
     """x @ weight.T + bias."""
     weight, scales = linear.weight, linear.scales
     few_rows = x.numel() <= GEMV_ROWS * x.shape[-1]
@@ -83,6 +83,8 @@ def project(ops: Kernels, x: Tensor, linear: LinearWeights) -> Tensor:
         y = (ops.gemv if few_rows else ops.gemm)(x, weight)
     elif few_rows:
         y = (ops.gemv_int4 if linear.is_int4 else ops.gemv_int8)(x, weight, scales)
+    elif fused := ops.gemm_int4 if linear.is_int4 else ops.gemm_int8:
+        y = fused(x, weight, scales)
     else:
         y = ops.gemm(x, ops.dequant(weight, scales) if linear.is_int4 else weight * scales[:, None])
     return y if linear.bias is None else ops.add(y, linear.bias.expand_as(y))

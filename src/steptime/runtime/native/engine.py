@@ -1,24 +1,23 @@
 """Generation for a fixed batch: one prefill, then a decode step that is recorded once and replayed."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from steptime.runtime import cuda_graph
-from steptime.runtime.cpp.library import CallTape
 from steptime.runtime.native import decoder
 from steptime.runtime.native.kernels import choose, load_kernels
 from steptime.runtime.native.sampling import Sampling
+from steptime.runtime.native.step import DecodeStep, record
 from steptime.runtime.native.weights import Model
 from steptime.spec.errors import SteptimeError
 
 GREEDY = Sampling()
 
 
-class Engine:
-    """Holds `batch` sequences of up to `capacity` tokens. A step changes its tensors in place and reads none."""
+class NativeEngine:
+    """Holds `batch` sequences of up to `capacity` tokens."""
 
     def __init__(
         self,
@@ -31,24 +30,18 @@ class Engine:
         compile: bool = False,
     ) -> None:
         self.model, self.capacity, self.sampling = model, capacity, sampling
-        self.choice = choose(backend, model.device, model.dtype, compile=compile)
+        self.choice = choose(backend, model.device, compile=compile)
         self._prefill_ops = load_kernels(self.choice.prefill, model.device)
-        self._decode_ops = load_kernels(self.choice.decode, model.device)
-        self.cache = decoder.new_cache(model, batch, capacity)
+        self._step = DecodeStep(model, load_kernels(self.choice.decode, model.device), batch, capacity, sampling)
+        self.cache = self._step.cache
         #: Each sequence's newest token [B, 1], which the next step takes in.
-        self.tokens = torch.zeros((batch, 1), dtype=torch.int64, device=model.device)
+        self.tokens = self._step.tokens
         #: What that token was chosen from, [B, vocab].
         self.logits = torch.empty(0)
-        #: How a step runs: CUDA graph, tape or eager.
-        self.mode = "eager"
-        # Two rows of one tensor, so that one kernel advances both.
-        self._counters = torch.zeros((2, batch), dtype=torch.int64, device=model.device)
-        self._positions, self._lengths = self._counters[0].unsqueeze(1), self._counters[1]
-        self._draws = sampling.draws(batch, capacity + 1).to(model.device)
         self._steps_left = 0
-        self._forward = torch.compile(self._decode, fullgraph=True, dynamic=False) if compile else self._decode
         start = time.perf_counter()
-        self._replay = self._record(compile)
+        #: How a step runs: CUDA graph, tape or eager.
+        self.mode, self._replay = record(self._step, set(self.choice.decode.values()), compile=compile)
         #: Spent compiling and recording the step.
         self.record_s = time.perf_counter() - start
 
@@ -62,8 +55,8 @@ class Engine:
         # Padding is on the right, where no real token sees it, and later steps overwrite it in the cache.
         hidden = decoder.hidden_states(self.model, ops, self.cache, tokens, positions)
         last = ops.gather(hidden.flatten(0, 1), torch.arange(batch, device=device) * longest + lengths - 1)
-        self._counters.copy_(torch.stack((lengths - 1, lengths)))
-        self.logits = self._advance(decoder.logits(self.model, ops, last))
+        self._step.start_at(lengths)
+        self.logits = self._step.advance(decoder.logits(self.model, ops, last))
         self._steps_left = self.capacity - longest
 
     def step(self) -> None:
@@ -98,56 +91,3 @@ class Engine:
         if tokens.min() < 0 or tokens.max() >= vocab:
             raise SteptimeError(f"a token lies outside the model's vocabulary of {vocab}; is the tokenizer its own?")
         return tokens, torch.tensor([len(row) for row in rows])
-
-    def _decode(self) -> Tensor:
-        ops = self._decode_ops
-        hidden = decoder.hidden_states(self.model, ops, self.cache, self.tokens, self._positions, self._lengths)
-        return decoder.logits(self.model, ops, hidden)[:, 0]
-
-    def _advance(self, logits: Tensor) -> Tensor:
-        self._counters += 1
-        if self.sampling.temperature:
-            self.tokens.copy_(self.sampling.choose(logits, self._draws.gather(1, self._positions)))
-        elif logits.is_cpu:
-            # torch's argmax is not vectorised, and would take 6% of a small model's step.
-            logits.float().numpy().argmax(1, keepdims=True, out=self.tokens.numpy())
-        else:
-            torch.argmax(logits, -1, keepdim=True, out=self.tokens)
-        return logits
-
-    def _whole_step(self) -> Tensor:
-        return self._advance(self._forward())
-
-    def _record(self, compiled: bool) -> Callable[[], Tensor]:
-        """The fastest way to repeat a step. What it leaves in the cache, a prefill overwrites."""
-        self._lengths.fill_(1)
-        if self.model.device.type == "cuda":
-            self.mode = "CUDA graph"
-            return _cuda_graph(self._whole_step)
-        # Another backend's kernel could bypass torch, and the tape would not know that it had missed it.
-        if {"cpp"} <= set(self.choice.decode.values()) <= {"cpp", "torch"}:
-            tape = CallTape()
-            with tape.record():
-                logits = self._forward()
-            if not tape.missed:
-                self.mode = "tape"
-
-                def replay() -> Tensor:
-                    tape.replay()
-                    return self._advance(logits)
-
-                return replay
-        if compiled:
-            self._forward()
-        return self._whole_step
-
-
-def _cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    with cuda_graph.capture(warm_up=step) as graph:
-        logits = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return logits
-
-    return replay

@@ -22,7 +22,7 @@ def sample_texts() -> list[str]:
 
 def perplexity(model: Model, tokenizer: Tokenizer) -> float:
     """Over the first `WINDOW` tokens of each chapter."""
-    ops = load_kernels(choose(None, model.device, model.dtype).prefill, model.device)
+    ops = load_kernels(choose(None, model.device).prefill, model.device)
     cache = decoder.new_cache(model, 1, WINDOW)
     losses = []
     for text in sample_texts():
