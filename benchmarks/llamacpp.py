@@ -1,16 +1,17 @@
-"""llama.cpp as a peer for native.py: writes GGUF files from a Llama checkpoint, and decodes through the C API.
+"""llama.cpp as a peer for native_cpu.py: writes GGUF files from a Llama checkpoint, and decodes through the C API.
 
 Needs `gguf`, and `llama-cpp-python` built for this CPU (see docs/performance.md).
 """
 
 import ctypes
-import json
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
-from safetensors.torch import load_file
+
+from steptime.runtime.native.checkpoint import Checkpoint
+from steptime.runtime.native.config import DecoderConfig
 
 FILE_TYPES = {
     "BF16": llama_cpp.LLAMA_FTYPE_MOSTLY_BF16,
@@ -27,38 +28,66 @@ def build_flags() -> str:
     return f"llama-cpp-python {llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode().strip(' |')}"
 
 
-def write_ggufs(checkpoint: Path, folder: Path) -> dict[str, Path]:
-    """An F16 file, and the others made from it by llama.cpp's own quantiser."""
-    files = {name: folder / f"{name}.gguf" for name in ("F16", *FILE_TYPES)}
-    _write_f16(checkpoint, files["F16"])
-    for name, file_type in FILE_TYPES.items():
-        params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = file_type
-        if llama_cpp.llama_model_quantize(bytes(files["F16"]), bytes(files[name]), ctypes.byref(params)):
-            raise RuntimeError(f"llama.cpp could not write {name}")
+def write_ggufs(config: DecoderConfig, checkpoint: Checkpoint, folder: Path) -> dict[str, Path]:
+    """An F16 file, and the others made from it by llama.cpp's own quantiser. Those already in `folder` are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files, draft = {name: folder / f"{name}.gguf" for name in ("F16", *FILE_TYPES)}, folder / "draft"
+    for name, path in files.items():
+        if path.exists():
+            continue
+        if name == "F16":
+            _write_f16(config, checkpoint, draft)
+        else:
+            params = llama_cpp.llama_model_quantize_default_params()
+            params.ftype = FILE_TYPES[name]
+            if llama_cpp.llama_model_quantize(bytes(files["F16"]), bytes(draft), ctypes.byref(params)):
+                raise RuntimeError(f"llama.cpp could not write {name}")
+        draft.rename(path)
     return files
 
 
-def _write_f16(checkpoint: Path, path: Path) -> None:
-    config = json.loads((checkpoint / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, "llama")
+def _shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """Of each tensor, by its name in transformers."""
+    hidden, queries, keys = config.hidden, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layer = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (config.mlp_width, hidden),
+        "mlp.up_proj": (config.mlp_width, hidden),
+        "mlp.down_proj": (hidden, config.mlp_width),
+    }
+    shapes = {"model.embed_tokens": (config.vocab, hidden), "model.norm": (hidden,)}
+    if not config.tied:
+        shapes["lm_head"] = (config.vocab, hidden)
+    for index in range(len(config.windows)):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _write_f16(config: DecoderConfig, checkpoint: Checkpoint, path: Path) -> None:
+    """RoPE is written without scaling, which costs no time."""
+    writer, layers, half_head = gguf.GGUFWriter(path, "llama"), len(config.windows), config.head_dim // 2
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config.vocab)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.hidden)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_block_count(layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_layer_norm_rms_eps(config.eps)
+    writer.add_rope_freq_base(float(config.frequencies[1]) ** -half_head)  # frequency i is base ** (-i / half_head)
     writer.add_tokenizer_model("none")  # every engine is given the same token ids
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    half_head = config["hidden_size"] // config["num_attention_heads"] // 2
-    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, shape in _shapes(config).items():
+        tensor = checkpoint.read(name, *shape)
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, transformers a head's two halves
             tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
-        array = tensor.float().numpy().astype(np.float16 if tensor.dim() == 2 else np.float32)
+        array = (tensor.half() if tensor.dim() == 2 else tensor.float()).numpy()
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -66,13 +95,16 @@ def _write_f16(checkpoint: Path, path: Path) -> None:
     writer.close()
 
 
+def load(path: Path) -> llama_cpp.llama_model_p:
+    if model := llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params()):
+        return model
+    raise RuntimeError(f"llama.cpp could not load {path}")
+
+
 class Peer:
     """Greedy decoding with one C call and one argmax a token, bypassing the package's slower Python class."""
 
-    def __init__(self, path: Path, capacity: int, threads: int, flash_attention: bool) -> None:
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        if not model:
-            raise RuntimeError(f"llama.cpp could not load {path}")
+    def __init__(self, model: llama_cpp.llama_model_p, capacity: int, threads: int, flash_attention: bool) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = capacity
         params.n_threads = params.n_threads_batch = threads
