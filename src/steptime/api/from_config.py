@@ -1,17 +1,17 @@
 """From a training tool's config to cases, and back to what their results can be trusted for."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from pathlib import Path
 
+from steptime.api.bounds import bounded
 from steptime.formats.configs.read import TrainingConfig, read_training_config
-from steptime.spec.case import Case, Train
+from steptime.prediction.job import prepare
+from steptime.spec.case import Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.result import Result
-
-# Savings are given the benefit of the doubt until a case needs this much more memory than the device has.
-_SAVINGS_REACH = 1.3
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Config(TrainingConfig):
         merged: dict[str, object] = {name: [value] for name, value in self.fields.items() if name not in given}
         if "tokens" in given:
             merged.pop("epochs", None)
+        if "lora_targets" in self.assumed and self.fields["engine"] == "trl" and "engine" not in given:
+            # peft's default follows the model, which the engine knows.
+            merged.pop("lora_targets", None)
+        if "engine" in given:
+            merged.pop("engine_version", None)
         if "gpus" in given:
             merged.pop("nodes", None)
         if "model" not in merged | given:
@@ -34,31 +39,43 @@ class Config(TrainingConfig):
     def cases(self, **fields: object) -> list[Train]:
         """One case for each combination of `fields`, which override the file."""
         cases = expand(**self.merged(**fields) | {"kind": "train"})
-        return [self._sized(self._padded(case)) for case in cases if isinstance(case, Train)]
+        given = {name for name, value in fields.items() if value is not None}
+        return [self._sized(self._padded(self._completed(case, given))) for case in cases if isinstance(case, Train)]
 
     def qualify(self, result: Result) -> Result:
-        """`result` with a warning about what its case leaves out, and `fits` undecided where that could turn it."""
-        predicted, savings = result.source == "predicted", self.savings
-        if predicted and _assumes_upcast(result.case):
-            savings += ("QLoRA without peft's upcast to fp32, which this tool can skip",)
-        if result.status == "error" or not (self.unmodelled or savings):
+        """`result` with warnings about what its case leaves out, and `fits` undecided where that could turn it."""
+        if result.status == "error":
             return result
-        verb = "modelled" if predicted else "run"
-        warnings = [f"Not {verb}: {', '.join(self.unmodelled)}."] if self.unmodelled else []
-        if savings:
-            warnings.append(f"Not {verb}, so time and memory err high: {'; '.join(savings)}.")
-        result = replace(result, warnings=(*result.warnings, *warnings))
+        left_out = (*self.unmodelled, *self.savings)
         if self.unmodelled:
             result = replace(result, tags=result.tags | {"unmodelled": "; ".join(self.unmodelled)})
-        if predicted and (self.unmodelled or _misses_narrowly(result)):
-            return replace(result, fits=None, status="ok", message="")
-        return result
+        if result.source != "predicted":
+            return (
+                replace(result, warnings=(*result.warnings, f"Not run: {', '.join(left_out)}.")) if left_out else result
+            )
+        result = replace(result, warnings=(*result.warnings, *self.cautions))
+        open_effects = {
+            name: effect
+            for name, effect in self.effects.items()
+            if not (field := effect.settled_by) or getattr(result.case, field) == self.fields.get(field)
+        }
+        return bounded(result, open_effects) if open_effects else result
 
     def notes(self) -> list[str]:
         """How the file was read, for the user."""
         defaults = ", ".join(f"{name} {str(self.fields[name]).lower()}" for name in self.assumed)
         read = f"Read {self.path} as {self.tool}" + (f", whose defaults are {defaults}." if defaults else ".")
         return [read, *self.remarks]
+
+    def _completed(self, case: Train, given: set[str]) -> Train:
+        """With what the tool works out once it knows the model and the GPUs."""
+        if self.global_batch and "accumulation" not in given:
+            case = case.replace(accumulation=ceil(self.global_batch / (case.batch * case.data_parallel)))
+        if self.follows_device and case.device and "precision" not in given and not device_of(case).supports("bf16"):
+            case = case.replace(precision=case.precision.replace("bf16", "fp16"))
+        if self.has_images and "images" not in given and _has_room_for_an_image(case):
+            case = case.replace(images=1)
+        return case
 
     def _padded(self, case: Train) -> Train:
         """Padding is work like any other, so it counts as tokens."""
@@ -70,21 +87,19 @@ class Config(TrainingConfig):
         if not self.max_steps or case.tokens or case.samples:
             return case
         length = case.seq if case.packing else case.mean_seq or case.seq
-        return case.replace(
-            tokens=round(self.max_steps * case.gpus * case.batch * case.accumulation * length), epochs=1
-        )
+        samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
+        return case.replace(tokens=round(self.max_steps * samples * case.sample_sequences * length), epochs=1)
 
 
 def read_config(path: Path | str) -> Config:
-    """Read an Axolotl, LLaMA-Factory, TRL or Trainer config, with the files that it points to."""
+    """Read an Axolotl, LLaMA-Factory, ms-swift, torchtune, TRL or Trainer config, with the files that it points to."""
     return Config(**vars(read_training_config(path)))
 
 
-def _assumes_upcast(case: Case) -> bool:
-    return isinstance(case, Train) and case.method == "qlora" and case.precision in ("bf16", "fp16")
-
-
-def _misses_narrowly(result: Result) -> bool:
-    if result.fits is not False or result.reserved_memory_bytes is None:
+def _has_room_for_an_image(case: Train) -> bool:
+    """A stand-in for the model may have no vision tower, and a short sample no room."""
+    try:
+        prepare(case.replace(images=1))
+    except SteptimeError:
         return False
-    return result.reserved_memory_bytes < _SAVINGS_REACH * device_of(result.case).memory_bytes
+    return True

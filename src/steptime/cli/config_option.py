@@ -15,7 +15,7 @@ ConfigOption = Annotated[
     typer.Option(
         "--from-config",
         metavar="FILE",
-        help="An Axolotl, LLaMA-Factory, TRL or Trainer config. Flags override it.",
+        help="An Axolotl, LLaMA-Factory, ms-swift, torchtune, TRL or Trainer config. Flags override it.",
     ),
 ]
 

@@ -202,6 +202,8 @@ def _write_memory(out: Console, result: Result, explanation: Explanation) -> Non
         detail = result.message
     else:
         detail = f"{size(reserved)} of {size(capacity)} on each GPU, at its peak {explanation.moment}"
+    if (bounds := result.interval("reserved_memory_bytes")) and bounds[0] < bounds[1]:
+        detail += f"; {size(bounds[0])} to {size(bounds[1])} with what is not modelled"
     out.print(Text.assemble((word, f"bold {colour}"), f": {printable(detail)}"))
     table = Table.grid(padding=(0, 2))
     table.add_column()

@@ -1,11 +1,13 @@
 """Choices that all the tools spell alike, since they pass them on to transformers and peft."""
 
 import re
-from typing import NoReturn
+from math import prod
 
+from steptime.formats.configs import effects
+from steptime.formats.configs.adapters import read_targets as read_targets
 from steptime.formats.configs.distributed import DistributedBackend
+from steptime.formats.configs.distributed import add_offload as add_offload
 from steptime.formats.configs.settings import Settings
-from steptime.spec.errors import SteptimeError
 
 _OPTIMIZERS = {
     "adamw_torch": "adamw",
@@ -15,20 +17,15 @@ _OPTIMIZERS = {
     "adamw_8bit": "adamw-8bit",
     "adamw_bnb_8bit": "adamw-8bit",
     "adamw_torch_8bit": "adamw-8bit",
+    "adamw_torch_4bit": "adamw-4bit",
     "paged_adamw_8bit": "paged-adamw-8bit",
+    "paged_adamw_32bit": "paged-adamw",
     "adafactor": "adafactor",
+    "muon": "muon",
     "sgd": "sgd",
 }
 _DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-_EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out")
-_SLIGHT_PADDING = 64
-
-
-def refuse(settings: Settings, method: str, evidence: str) -> NoReturn:
-    raise SteptimeError(
-        f"{settings.path} is a config for {method} ({evidence}), which is not modelled; "
-        "only supervised fine-tuning and pre-training are"
-    )
+_SLIGHT_PADDING = 128
 
 
 def read_model(settings: Settings, key: str) -> None:
@@ -39,33 +36,51 @@ def read_model(settings: Settings, key: str) -> None:
         settings.put("model", str(located or (beside if beside.is_dir() else model)))
 
 
-def read_optimizer(settings: Settings, key: str) -> None:
-    """Needs method and precision. The default is that of transformers under torch 2.8 or later."""
-    name, fields = settings.text(key, default="adamw_torch_fused").lower(), settings.found.fields
-    has_fp32_state = fields["method"] != "full" or fields["precision"] not in ("bf16", "fp16")
-    if name not in _OPTIMIZERS and not (name == "paged_adamw_32bit" and has_fp32_state):
-        settings.unmodelled(key, name)
+def read_optimizer(settings: Settings, key: str, default: str = "adamw_torch_fused") -> None:
+    """The default is that of transformers under torch 2.8 or later."""
+    name = settings.text(key, default=default).lower()
+    if name not in _OPTIMIZERS:
+        settings.unmodelled(key, name, effects.LAYERWISE_UPDATE if "lomo" in name else effects.OTHER_OPTIMIZER)
     settings.put("optimizer", _OPTIMIZERS.get(name, "adamw-8bit" if name.endswith("8bit") else "adamw-fused"), key)
 
 
 def put_attention(settings: Settings, name: str, *keys: str) -> None:
     """`name` is an attn_implementation of transformers, perhaps a kernel on the Hub."""
-    attention = "flash" if "flash" in name else "eager" if name == "eager" else "sdpa"
-    if attention == "sdpa" and name not in ("sdpa", "", "auto"):
-        settings.unmodelled(next(key for key in keys if settings.enabled(key)), name)
+    attention = "eager" if name == "eager" else "sdpa"
+    if re.search("flash|flex|xformers|sage", name):
+        # All of these skip what a mask hides, as FlashAttention does.
+        attention = "flash3" if re.search(r"flash\w*(-attn)?_?[34]", name) else "flash"
+    if "flash" not in name and name not in ("eager", "sdpa", "", "auto"):
+        settings.unmodelled(next(key for key in keys if settings.enabled(key)), name, effects.OTHER_KERNEL)
     settings.put("attention", attention, *keys)
 
 
-def read_targets(settings: Settings, key: str, default: str) -> None:
-    names = list(dict.fromkeys(settings.names(key) or [default]))
-    if embeddings := [embedding for embedding in _EMBEDDINGS if any(embedding in name for name in names)]:
-        settings.unmodelled(key, f"adapters on {', '.join(embeddings)}")
-    if not all(re.fullmatch(r"[\w+-]+|(self_attn|mlp)\.\w+", name) for name in names):
-        settings.found.savings.append(f"the pattern in {key} (taken as all-linear)")
-        names = ["all-linear"]
-    linear = [name.rpartition(".")[2] for name in names if name not in embeddings]
-    everything = not linear or "all" in linear or "all-linear" in linear
-    settings.put("lora_targets", "all-linear" if everything else "+".join(linear), key)
+def put_layout(settings: Settings, replicas: int = 1, **degrees: int) -> None:
+    """Degrees of parallelism by field. The file then needs at least as many GPUs as they take."""
+    for name, degree in degrees.items():
+        if degree > 1:
+            settings.put(name, degree)
+    experts = degrees.pop("expert_parallel", 1)
+    if (gpus := prod(degrees.values()) * replicas * experts) > 1:
+        settings.put("gpus", gpus)
+
+
+def note_images(settings: Settings, key: str, *, trains_vision: bool) -> None:
+    settings.found.has_images = True
+    settings.unmodelled(key, "how many images a sample has, and their size; one is assumed", effects.IMAGES)
+    if trains_vision:
+        settings.put("train_vision", True)
+
+
+def read_fp8(settings: Settings, key: str) -> None:
+    """Needs method and precision. A case in fp8 has master weights."""
+    fields = settings.found.fields
+    if not settings.flag(key):
+        return
+    if fields["method"] == "full" and str(fields["precision"]).startswith(("mixed", "amp")):
+        settings.put("precision", "fp8")
+    else:
+        settings.unmodelled(key, "fp8 matmuls", effects.OTHER_KERNEL)
 
 
 def read_dtype(settings: Settings, *keys: str) -> str | None:
@@ -82,8 +97,8 @@ def put_precision(
     """For a run that holds `weights` and asks for 16-bit arithmetic with `cast`. Needs method."""
     method, autocast = settings.found.fields["method"], backend.dtype or cast
     precision = settings.put("precision", _precision(weights, autocast, backend, method == "full", tf32), *keys)
-    if method == "lora" and precision == autocast:
-        settings.put("autocast", True)
+    if method == "lora" and precision in ("bf16", "fp16"):
+        settings.put("autocast", precision == autocast)
 
 
 def _precision(weights: str, autocast: str | None, backend: DistributedBackend, full: bool, tf32: bool) -> str:
@@ -99,28 +114,27 @@ def _precision(weights: str, autocast: str | None, backend: DistributedBackend, 
 def read_checkpointing_options(settings: Settings, *keys: str) -> None:
     options = settings.section(*keys)
     if options.flag("offload"):
-        offload_activations(settings, f"{options.prefix}offload")
+        offload_activations(settings)
+    if options.flag("selective") and settings.found.fields.get("checkpointing"):
+        settings.put("checkpointing", "selective")
     if options.count("every_n_layers") > 1:
-        options.unmodelled("every_n_layers")
+        options.unmodelled("every_n_layers", effect=effects.FEWER_CHECKPOINTS)
     options.finish("use_reentrant preserve_rng_state determinism_check debug")
 
 
-def offload_activations(settings: Settings, key: str) -> None:
-    """Call after the backend is read: a case offloads one thing, and the backend's offload saves more."""
-    if settings.found.fields.get("offload", "none") in ("none", "activations"):
-        settings.put("offload", "activations")
-    else:
-        settings.unmodelled(key, "together with another offload")
+def offload_activations(settings: Settings) -> None:
+    add_offload(settings, "activations")
 
 
 def read_padding(settings: Settings, *, to_cap: bool = False) -> None:
     """Needs seq."""
-    multiple = settings.count("pad_to_multiple_of") if settings.enabled("pad_to_multiple_of") else 1
+    key = "pad_to_multiple_of"
+    multiple = settings.count(key) if settings.enabled(key) and settings.text(key) != "auto" else 1
     if to_cap or multiple >= int(str(settings.found.fields["seq"])) > _SLIGHT_PADDING:
         settings.found.pads_to_cap = True
         settings.found.remarks.append("Every row is padded to the cap, so short samples save no time.")
     elif multiple > _SLIGHT_PADDING:
-        settings.unmodelled("pad_to_multiple_of")
+        settings.unmodelled(key, effect=effects.ONLY_TIME)
 
 
 def note_sample_cap(settings: Settings, key: str) -> None:

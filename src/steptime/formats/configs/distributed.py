@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from steptime.formats.configs import effects
+from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
 
@@ -19,6 +21,7 @@ _FSDP_STRATEGIES = {
     **dict.fromkeys(("full_shard", "true", "1"), "fsdp"),
     **dict.fromkeys(("shard_grad_op", "false", "2"), "zero2"),
     **dict.fromkeys(("no_shard", "3"), "ddp"),
+    **dict.fromkeys(("hybrid_shard", "4"), "hsdp"),
 }
 _DEEPSPEED_HARMLESS = """
     train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping scheduler
@@ -48,13 +51,20 @@ _TRL_PRESETS: dict[str, dict[str, object]] = {
 }
 
 
+def add_offload(settings: Settings, what: str) -> None:
+    """Offloading the parameters implies the optimizer."""
+    parts = {*str(settings.found.fields.get("offload", "none")).split("+"), what}
+    implied = {"optimizer"} if "parameters" in parts else set()
+    settings.put("offload", "+".join(sorted(parts - implied - {"none"}, reverse=True)))
+
+
 def read_backend(settings: Settings) -> DistributedBackend:
     """Sets sharding, and offload, gpus, checkpointing or optimizer where these settings decide them."""
     settings.put("sharding", "ddp", "deepspeed", "fsdp", "accelerate_config")
     launched = _read_accelerate(settings)
     if settings.enabled("deepspeed"):
         settings.get("fsdp", "fsdp_config")
-        return _read_deepspeed(settings.section("deepspeed"))
+        return read_deepspeed(settings.section("deepspeed"))
     if settings.enabled("fsdp"):
         return read_fsdp(settings)._replace(dtype=launched.dtype)
     settings.get("fsdp_config")
@@ -71,19 +81,19 @@ def read_fsdp(settings: Settings) -> DistributedBackend:
     default = next((word for word in words if "shard" in word), "full_shard")
     strategy = config.text("sharding_strategy", "reshard_after_forward", default=default).lower()
     if strategy not in _FSDP_STRATEGIES:
-        settings.unmodelled("fsdp", strategy)
+        settings.unmodelled("fsdp", strategy, effects.LESS_SHARDING)
     settings.put("sharding", _FSDP_STRATEGIES.get(strategy, "fsdp"))
     if config.enabled("offload_params", "cpu_offload") or "offload" in words:
-        settings.put("offload", "parameters")
+        add_offload(settings, "parameters")
     if config.flag("activation_checkpointing"):
         settings.put("checkpointing", True)
     if (policy := config.text("auto_wrap_policy").upper()) not in ("", "TRANSFORMER_BASED_WRAP"):
-        config.unmodelled("auto_wrap_policy", policy)
+        config.unmodelled("auto_wrap_policy", policy, effects.LESS_SHARDING)
     config.finish(_FSDP_HARMLESS)
     return DistributedBackend("fsdp")
 
 
-def _read_deepspeed(config: Settings) -> DistributedBackend:
+def read_deepspeed(config: Settings) -> DistributedBackend:
     """Trainer stops when the batch sizes here differ from its own, so they add nothing."""
     zero = config.section("zero_optimization")
     _put_stage(zero, "stage")
@@ -91,22 +101,22 @@ def _read_deepspeed(config: Settings) -> DistributedBackend:
         section = zero.section(key)
         _put_offload(section, "device", offload)
         if section.number("ratio", default=1) != 1:
-            section.unmodelled("ratio", "partial offload")
+            section.unmodelled("ratio", "partial offload", effects.LESS_OFFLOAD)
     if zero.flag("cpu_offload"):
-        zero.put("offload", "optimizer")
+        add_offload(zero, "optimizer")
     if zero.number("zero_hpz_partition_size") > 1:
-        zero.unmodelled("zero_hpz_partition_size")
-    zero.finish(_ZERO_HARMLESS)
+        zero.unmodelled("zero_hpz_partition_size", effect=effects.LESS_SHARDING)
+    zero.finish(_ZERO_HARMLESS, {"zero_quantized_*": Label("", effects.OTHER_KERNEL)})
 
     if optimizer := config.section("optimizer").text("type"):
         config.put("optimizer", "adamw-fused")
         if optimizer.lower() not in ("adam", "adamw"):
-            config.unmodelled("optimizer", optimizer)
+            config.unmodelled("optimizer", optimizer, effects.OTHER_OPTIMIZER)
     switches = {"fp16": config.section("fp16"), "bf16": config.section("bf16", "bfloat16")}
     dtype = next((name for name, each in switches.items() if each.text("enabled").lower() == "true"), None)
     for each in switches.values():
         each.finish("enabled auto_cast *loss_scale* initial_scale_power *hysteresis")
-    config.finish(_DEEPSPEED_HARMLESS)
+    config.finish(_DEEPSPEED_HARMLESS, {"tensor_parallel": Label("AutoTP", effects.MORE_SHARDING)})
     return DistributedBackend("deepspeed", dtype)
 
 
@@ -123,18 +133,21 @@ def _read_accelerate(settings: Settings) -> DistributedBackend:
 
     mixed = config.text("mixed_precision").lower()
     if mixed == "fp8":
-        config.unmodelled("mixed_precision", "fp8")
+        config.unmodelled("mixed_precision", "fp8", effects.OTHER_KERNEL)
     backend = DistributedBackend(dtype=mixed if mixed in ("bf16", "fp16") else None)
     if config.text("distributed_type").upper() == "FSDP":
         backend = read_fsdp(config)._replace(dtype=backend.dtype)
     elif (plugin := config.section("deepspeed_config")).enabled("deepspeed_config_file"):
-        backend = _read_deepspeed(plugin.section("deepspeed_config_file"))
+        backend = read_deepspeed(plugin.section("deepspeed_config_file"))
     elif plugin.values:
         _put_stage(plugin, "zero_stage")
         _put_offload(plugin, "offload_optimizer_device", "optimizer")
         _put_offload(plugin, "offload_param_device", "parameters")
         plugin.finish("deepspeed_* zero3_* gradient_*")
         backend = backend._replace(name="deepspeed")
+    dynamo = config.section("dynamo_config")
+    if dynamo.enabled("dynamo_backend"):
+        settings.put("compile", "layers" if dynamo.flag("dynamo_use_regional_compilation") else True)
     config.finish(_ACCELERATE_HARMLESS)
     return backend
 
@@ -147,6 +160,6 @@ def _put_stage(settings: Settings, key: str) -> None:
 
 def _put_offload(settings: Settings, key: str, offload: str) -> None:
     if settings.enabled(key):
-        settings.put("offload", offload)
+        add_offload(settings, offload)
         if settings.text(key).lower() != "cpu":
-            settings.unmodelled(key, settings.text(key))
+            settings.unmodelled(key, settings.text(key), effects.ONLY_TIME)

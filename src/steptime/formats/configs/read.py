@@ -1,23 +1,36 @@
 """Recognises which tool a training config is for, and reads it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from steptime.formats.configs import axolotl, llamafactory, trainer, trl
+from steptime.formats.configs import axolotl, llamafactory, llamafactory_v1, swift, torchtune, trainer, trl
+from steptime.formats.configs.effects import Effect
 from steptime.formats.configs.settings import Settings, load_mapping
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.paths import user_path
 
-#: Each is a module with a NAME, the MARKS (keys) that give it away, and read(settings).
-TOOLS = {"axolotl": axolotl, "llama-factory": llamafactory, "trl": trl, "trainer": trainer}
+#: Each is a module with a NAME, its ENGINE, the MARKS (keys) that give it away, and read(settings).
+TOOLS = {
+    "axolotl": axolotl,
+    "llama-factory": llamafactory,
+    "llama-factory-v1": llamafactory_v1,
+    "ms-swift": swift,
+    "torchtune": torchtune,
+    "trl": trl,
+    "trainer": trainer,
+}
+# These name their model with the key `model`, which no other tool has.
+_WITH_MODEL_KEY = ("torchtune", "llama-factory-v1", "ms-swift")
 _TRAINER_KEYS = ("model_name_or_path", "per_device_train_batch_size", "num_train_epochs", "output_dir")
 _NOT_TRAINING = {
     "zero_optimization": "a DeepSpeed config; give the training config whose deepspeed key points to it",
     "distributed_type": "an accelerate config; give a training config whose accelerate_config key points to it",
-    "model": "for a tool that is not read, such as torchtune or LLaMA-Factory's v1; give its settings as flags",
     "architectures": "a model's config; give it as MODEL",
     "log_history": "a trainer_state.json; read it with `steptime import`",
 }
+# Many tools extend TrainingArguments. One that has its own words for the method or the sizes is not TRL or Trainer.
+_DECIDING_KEY = re.compile(r"lora|peft|adapter|tun(er|ing)|batch|seq_?len|max_?len|^model$|^pretrain|quant|4bit")
 
 
 @dataclass(frozen=True)
@@ -27,9 +40,9 @@ class TrainingConfig:
     tool: str
     #: Fields of a Train case.
     fields: dict[str, object]
-    #: Settings that may move time or memory either way, and that no field describes.
+    #: Settings that no field describes.
     unmodelled: tuple[str, ...]
-    #: Such settings that can only save some time and memory, as fused kernels do.
+    #: Further such settings, which can only save some time and memory, as fused kernels do.
     savings: tuple[str, ...]
     #: The fields that took the tool's default.
     assumed: tuple[str, ...]
@@ -37,27 +50,40 @@ class TrainingConfig:
     max_steps: int | None
     #: Every row is padded to the cap, however short its sample.
     pads_to_cap: bool
+    #: The rest are as in `Findings`.
+    effects: dict[str, Effect] = field(default_factory=dict)
+    cautions: tuple[str, ...] = ()
+    global_batch: int | None = None
+    has_images: bool = False
+    follows_device: bool = False
 
 
 def read_training_config(path: Path | str) -> TrainingConfig:
     """`path` may start with a tool's name and a colon, as in trl:sft.yaml, where the keys leave the tool in doubt."""
-    named, colon, rest = str(path).partition(":")
-    tool, path = (named, Path(rest)) if colon and named in TOOLS else (None, Path(path))
+    prefix, colon, rest = str(path).partition(":")
+    named, path = (prefix, Path(rest)) if colon and prefix in TOOLS else (None, Path(path))
     settings = Settings(load_mapping(user_path(path)), user_path(path))
-    reader = TOOLS[tool or _recognise(settings)]
+    tool = named or _recognise(settings)
+    reader, found = TOOLS[tool], settings.found
+    settings.put("engine", reader.ENGINE)
     reader.read(settings)
-    found = settings.found
-    unmodelled, savings = tuple(dict.fromkeys(found.unmodelled)), tuple(found.savings)
+    if not named:
+        _check_recognised(settings, tool)
     return TrainingConfig(
-        path,
-        reader.NAME,
-        found.fields,
-        unmodelled,
-        savings,
-        tuple(found.assumed),
-        tuple(found.remarks),
-        found.max_steps,
-        found.pads_to_cap,
+        path=path,
+        tool=reader.NAME,
+        fields=found.fields,
+        unmodelled=tuple(dict.fromkeys(found.unmodelled)),
+        savings=tuple(dict.fromkeys(found.savings)),
+        assumed=tuple(found.assumed),
+        remarks=tuple(found.remarks),
+        max_steps=found.max_steps,
+        pads_to_cap=found.pads_to_cap,
+        effects=found.effects,
+        cautions=tuple(found.cautions),
+        global_batch=found.global_batch,
+        has_images=found.has_images,
+        follows_device=found.follows_device,
     )
 
 
@@ -67,10 +93,14 @@ def _recognise(settings: Settings) -> str:
             if settings.has(key):
                 raise SteptimeError(f"{settings.path} is {what}")
     marks = {tool: sorted(reader.MARKS.intersection(settings.values)) for tool, reader in TOOLS.items()}
+    if settings.has("model") and not settings.has("base_model", "model_name_or_path"):
+        return _recognise_by_model(settings, [tool for tool in _WITH_MODEL_KEY if marks[tool]])
+    if settings.has("policy_model", "checkpointer") and marks["torchtune"]:
+        return "torchtune"
     if marks["axolotl"] and not settings.has("model_name_or_path", "per_device_train_batch_size"):
         # Axolotl shares many keys with TRL, but neither of these two.
         marks["trl"] = []
-    tools = [tool for tool, keys in marks.items() if keys and tool != "trainer"]
+    tools = [tool for tool in ("axolotl", "llama-factory", "trl") if marks[tool]]
     if len(tools) > 1:
         evidence = " and ".join(f"{marks[tool][0]} ({tool})" for tool in tools)
         fix = either(f"{tool}:{settings.path}" for tool in tools)
@@ -78,11 +108,38 @@ def _recognise(settings: Settings) -> str:
     if tools:
         return tools[0]
     if not settings.has(*_TRAINER_KEYS):
-        raise SteptimeError(f"{settings.path} has no key of an Axolotl, LLaMA-Factory, TRL or Trainer config")
+        raise _unknown_tool(settings, "has no key of a tool that is read")
     if marks["trainer"]:
         return "trainer"
-    if settings.has("dataset", "lora_rank"):
+    if settings.has("dataset"):
         return "llama-factory"
     # TRL's command reads YAML, and the example scripts of transformers read only JSON.
     is_yaml = settings.path.suffix.lower() != ".json"
     return "trl" if settings.has("packing") or (is_yaml and settings.has("dataset_name")) else "trainer"
+
+
+def _recognise_by_model(settings: Settings, marked: list[str]) -> str:
+    model = settings.values["model"]
+    if isinstance(model, dict) and "_component_" in model:
+        return "torchtune"
+    marked = [tool for tool in marked if tool != "torchtune"]
+    if isinstance(model, str) and (marked or (settings.has("dataset") and settings.has(*_TRAINER_KEYS[1:3]))):
+        return marked[0] if marked else "ms-swift"
+    raise _unknown_tool(settings, "is for a tool that is not read")
+
+
+def _check_recognised(settings: Settings, tool: str) -> None:
+    unknown, is_generic = settings.found.unknown_keys, tool in ("trl", "trainer")
+    deciding = [key for key in unknown if is_generic and _DECIDING_KEY.search(key)]
+    if deciding or len(unknown) > max(1, len(settings.values) / 4):
+        keys = ", ".join((deciding or unknown)[:5])
+        raise _unknown_tool(
+            settings, f"seems to be for a tool that is not read, since {TOOLS[tool].NAME} has no {keys}"
+        )
+
+
+def _unknown_tool(settings: Settings, why: str) -> SteptimeError:
+    return SteptimeError(
+        f"{settings.path} {why}. Give its settings as flags or, if it is for {either(TOOLS)},"
+        f" name the tool, as in trl:{settings.path}"
+    )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from steptime.formats.configs.effects import FUSED_KERNELS, UNKNOWN, Effect, Label
 from steptime.spec.errors import SteptimeError
 from steptime.spec.text import decode_text
 
@@ -30,10 +31,22 @@ class Findings:
     unmodelled: list[str] = field(default_factory=list)
     #: Settings that are not modelled either, but can only save some time and memory.
     savings: list[str] = field(default_factory=list)
+    #: How far each of those two kinds can move memory.
+    effects: dict[str, Effect] = field(default_factory=dict)
+    #: Keys of the file itself that its reader has never seen.
+    unknown_keys: list[str] = field(default_factory=list)
     #: The fields that took the tool's default.
     assumed: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    #: Remarks that go with every answer, as warnings.
+    cautions: list[str] = field(default_factory=list)
     max_steps: int | None = None
+    #: Samples in a step, where the tool derives the accumulation from that.
+    global_batch: int | None = None
+    #: Samples hold images, though no config says how many.
+    has_images: bool = False
+    #: bf16 gives way to fp16 on a GPU that lacks it.
+    follows_device: bool = False
     #: Every row is padded to the cap, however short its sample.
     pads_to_cap: bool = False
 
@@ -134,24 +147,31 @@ class Settings:
     def put_count(self, name: str, *keys: str, default: int) -> int:
         return self.put(name, self.count(*keys, default=default), *keys)
 
-    def unmodelled(self, key: str, what: str = "") -> None:
+    def unmodelled(self, key: str, what: str = "", effect: Effect = UNKNOWN) -> None:
         self._read.add(key)
-        self.found.unmodelled.append(self.prefix + key + (f" ({what})" if what else ""))
+        self.found.unmodelled.append(self._described(key, what, effect))
 
-    def saving(self, *keys: str) -> None:
-        self.found.savings.extend(self.prefix + key for key in keys if self.enabled(key))
+    def saving(self, *keys: str, effect: Effect = FUSED_KERNELS, what: str = "") -> None:
+        self.found.savings.extend(self._described(key, what, effect) for key in keys if self.enabled(key))
 
-    def finish(self, harmless: str = "", labels: Mapping[str, str] | None = None) -> None:
+    def finish(self, harmless: str = "", labels: Mapping[str, Label] | None = None) -> None:
         """Report each enabled key that nobody read, unless one of the patterns in `harmless` matches it.
 
         A key that we have never seen may well cost memory, so it is reported too. `labels` says what a pattern means.
         """
         patterns = harmless.split()
         for key, value in self.values.items():
-            if key not in self._read and _is_set(value) and not any(fnmatchcase(key, each) for each in patterns):
-                self.unmodelled(
-                    key, next((what for each, what in (labels or {}).items() if fnmatchcase(key, each)), "")
-                )
+            if key in self._read or not _is_set(value) or any(fnmatchcase(key, each) for each in patterns):
+                continue
+            label = next((label for each, label in (labels or {}).items() if fnmatchcase(key, each)), None)
+            self.unmodelled(key, *label or ())
+            if not (label or self.prefix):
+                self.found.unknown_keys.append(key)
+
+    def _described(self, key: str, what: str, effect: Effect) -> str:
+        name = self.prefix + key + (f" ({what})" if what else "")
+        self.found.effects[name] = effect
+        return name
 
     def invalid(self, keys: tuple[str, ...], expected: str) -> SteptimeError:
         value = reprlib.repr(self.get(*keys))[:80]

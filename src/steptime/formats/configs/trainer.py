@@ -1,10 +1,10 @@
 """TrainingArguments, which TRL and LLaMA-Factory extend. Defaults are from training_args.py in transformers 5.27."""
 
-from steptime.formats.configs import choices
+from steptime.formats.configs import choices, effects
 from steptime.formats.configs.distributed import DistributedBackend, read_backend
 from steptime.formats.configs.settings import Settings
 
-NAME = "Trainer (transformers 5.27)"
+NAME, ENGINE = "Trainer (transformers 5.27)", "transformers"
 #: Keys of the example script run_clm.py. TrainingArguments' own keys tell no tool from another.
 MARKS = frozenset({"block_size", "train_file", "validation_file", "dataset_config_name", "max_train_samples"})
 
@@ -17,7 +17,7 @@ HARMLESS = """
     average_tokens_across_devices neftune_noise_alpha include_num_input_tokens_seen include_tokens_per_second
     enable_jit_checkpoint ignore_data_skip restore_callback_states_from_checkpoint resume_from_checkpoint
     dataloader_* remove_unused_columns label_names train_sampling_strategy group_by_length length_column_name
-    accelerator_config ddp_* local_rank skip_memory_metrics do_train do_eval do_predict *_full_eval debug
+    ddp_* local_rank skip_memory_metrics do_train do_eval do_predict *_full_eval debug
     torch_compile_backend torch_compile_mode torch_empty_cache_steps half_precision_backend fp16_backend
     fp16_opt_level past_index ray_scope _n_gpu trust_remote_code model_revision cache_dir token use_fast_tokenizer
     tokenizer_name* low_cpu_mem_usage overwrite_cache preprocessing_* dataset* streaming chat_template*
@@ -32,16 +32,14 @@ def read(settings: Settings) -> None:
     """A script of the user's own, or run_clm.py. The script loads the model, so the file may not say how."""
     settings.put("method", "full")
     weights = choices.read_dtype(settings, "dtype", "torch_dtype")
-    if weights is None:
-        settings.found.remarks.append(
-            "The file gives no dtype, so fp32 weights are assumed; pass --precision bf16 if your script loads 16 bits."
-        )
     if settings.has(*_LENGTH):
         settings.put("seq", settings.count(*_LENGTH))
     else:
         settings.found.remarks.append("The file gives no sequence length; set it with --seq.")
     choices.put_attention(settings, settings.text("attn_implementation"), "attn_implementation")
-    read_arguments(settings, weights or "fp32", autocast(settings), checkpointing=False, loss="plain")
+    read_arguments(settings, weights or "auto", autocast(settings), checkpointing=False, loss="plain")
+    if settings.number("label_smoothing_factor"):
+        settings.unmodelled("label_smoothing_factor", effect=effects.WHOLE_LOGITS)
     choices.note_sample_cap(settings, "max_train_samples")
     settings.finish(HARMLESS + _SCRIPT_HARMLESS)
 
@@ -52,19 +50,22 @@ def autocast(settings: Settings, *, bf16_by_default: bool = False) -> str | None
 
 
 def read_arguments(
-    settings: Settings, weights: str, cast: str | None, *, checkpointing: bool, loss: str
+    settings: Settings, weights: str, cast: str | None, *, checkpointing: bool, loss: str, batch: int = 8
 ) -> DistributedBackend:
-    """Needs method. `checkpointing` and `loss` are the tool's defaults."""
+    """Needs method. `checkpointing`, `loss` and `batch` are the tool's defaults."""
     choices.read_model(settings, "model_name_or_path")
-    settings.put_count("batch", "per_device_train_batch_size", default=8)
+    settings.put_count("batch", "per_device_train_batch_size", default=batch)
     settings.put_count("accumulation", "gradient_accumulation_steps", default=1)
     settings.put("checkpointing", settings.flag(*_CHECKPOINTING, default=checkpointing), *_CHECKPOINTING)
     settings.put("compile", settings.flag("torch_compile") or settings.enabled("torch_compile_backend"))
     choices.read_length(settings, "num_train_epochs", 3.0)
     read_loss(settings, loss)
     if settings.enabled(*_STRATEGY, "do_eval", "eval_on_start"):
-        settings.put_count("eval_batch", "per_device_eval_batch_size", default=8)
+        settings.put_count("eval_batch", "per_device_eval_batch_size", default=batch)
     settings.get("per_device_eval_batch_size")
+    if settings.flag("auto_find_batch_size"):
+        settings.unmodelled("auto_find_batch_size", effect=effects.SMALLER_BATCH)
+    read_accelerator_options(settings)
 
     backend = read_backend(settings)
     if weights == "auto":
@@ -86,4 +87,12 @@ def read_loss(settings: Settings, default: str) -> None:
     fused = settings.enabled(*switches) and options.flag("fused_linear_cross_entropy", default=True)
     settings.put("loss", "fused" if fused else default, *switches)
     if settings.enabled(*switches):
-        settings.found.savings.append("Liger's kernels other than the loss")
+        settings.put("fused_kernels", options.flag("rms_norm", default=True) and options.flag("swiglu", default=True))
+
+
+def read_accelerator_options(settings: Settings) -> None:
+    options = settings.section("accelerator_config")
+    if options.section("gradient_accumulation_kwargs").flag("sync_each_batch"):
+        settings.put("sync_each_batch", True)
+    if options.flag("split_batches"):
+        options.unmodelled("split_batches", effect=effects.SMALLER_BATCH)

@@ -1,40 +1,49 @@
-"""Configs for `trl sft`. Defaults are from sft_config.py, base_config.py and model_config.py in TRL 1.20."""
+"""Configs for TRL's commands. Defaults are from trainer/*_config.py in TRL 1.20."""
 
 import re
 
-from steptime.formats.configs import choices, trainer
+from steptime.formats.configs import adapters, choices, effects, objectives, trainer
+from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
-NAME = "TRL 1.20"
-# Keys that only another of TRL's trainers has. Most of them have beta, so it comes last.
-_OTHER_METHODS = {
-    "GRPO": ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "scale_rewards", "vllm_mode"),
-    "PPO": ("num_ppo_epochs", "reward_model_path", "total_episodes"),
-    "KTO": ("desirable_weight", "undesirable_weight"),
+NAME, ENGINE = "TRL 1.20", "trl"
+# Keys that only one of TRL's trainers has. Most of them have beta, so it comes last.
+_METHOD_KEYS = {
+    "grpo": ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "scale_rewards", "vllm_mode"),
+    "ppo": ("num_ppo_epochs", "reward_model_path", "total_episodes"),
+    "kto": ("desirable_weight", "undesirable_weight"),
     "distillation": ("teacher_model_name_or_path",),
-    "reward modelling": ("center_rewards_coefficient",),
-    "DPO": ("precompute_ref_log_probs", "ref_model_init_kwargs", "reference_free", "rpo_alpha", "sync_ref_model"),
-    "DPO or another preference method": ("beta", "max_prompt_length", "max_completion_length"),
+    "reward": ("center_rewards_coefficient",),
+    "simpo": ("simpo_gamma", "cpo_alpha"),
+    "dpo": ("ref_model_init_kwargs", "reference_free", "rpo_alpha"),
 }
-_OTHER_LOSSES = {"GRPO": ("grpo", "dr_grpo", "dapo", "bnpo"), "DPO": ("sigmoid", "hinge", "ipo", "robust")}
+_PREFERENCE_KEYS = ("beta", "precompute_ref_log_probs", "sync_ref_model", "max_prompt_length", "max_completion_length")
+_METHOD_LOSSES = {
+    "grpo": ("grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo"),
+    "dpo": ("sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"),
+    "kto": ("kto", "apo_zero_unpaired"),
+    "simpo": ("simpo",),
+}
+_METHOD_WORDS = ("sft", "dpo", "grpo", "rloo", "kto", "orpo", "cpo", "simpo", "ppo", "reward")
 MARKS = frozenset(
     {"use_peft", "lora_r", "lora_target_modules", "max_length", "max_seq_length", "load_in_4bit", "load_in_8bit"}
     | {"dataset_text_field", "dataset_mixture", "dataset_num_proc", "datasets", "loss_type", "packing_strategy"}
     | {"padding_free", "assistant_only_loss", "completion_only_loss", "activation_offloading", "model_init_kwargs"}
-    | {"accelerate_config", "num_processes", "use_liger"}
-    | {key for keys in _OTHER_METHODS.values() for key in keys}
+    | {"accelerate_config", "num_processes", "use_liger", *_PREFERENCE_KEYS}
+    | {key for keys in _METHOD_KEYS.values() for key in keys}
 )
 _HARMLESS = """
     env lora_alpha use_rslora bnb_4bit_* use_bnb_nested_quant truncation_mode shuffle_dataset packing_strategy
-    eval_packing completion_only_loss assistant_only_loss router_aux_loss_coef
+    eval_packing completion_only_loss assistant_only_loss router_aux_loss_coef max_completion_length
     test_split_size ignore_bias_buffers system_prompt num_of_sequences chars_per_token
 """
-_LABELS = {"load_in_8bit": "8-bit weights", "lora_modules_to_save": "modules trained in full", "*unsloth*": "Unsloth"}
+_LABELS = {"*unsloth*": Label("Unsloth", effects.FEWER_ACTIVATIONS)}
 _LENGTH = ("max_length", "max_seq_length")
+_ADAPTER_KEYS = ("lora_r", "lora_dropout", "lora_target_modules", "lora_task_type", "lora_modules_to_save")
 
 
 def read(settings: Settings) -> None:
-    _refuse_other_methods(settings)
+    objective = _read_objective(settings)
     _read_adapters(settings)
     loading = settings.section("model_init_kwargs")
     dtype = ("dtype", "torch_dtype")
@@ -46,49 +55,74 @@ def read(settings: Settings) -> None:
 
     settings.put_count("seq", *_LENGTH, default=1024)
     if "max_length" in settings.nulls:
-        settings.unmodelled("max_length", "null, so samples have no cap")
+        settings.unmodelled("max_length", "null, so samples have no cap", effects.NO_LENGTH_CAP)
     packing = settings.put("packing", settings.flag("packing"), "packing")
     choices.read_padding(settings)
-    if settings.enabled("padding_free") and not packing:
-        settings.saving("padding_free")
+    if not packing:
+        settings.saving("padding_free", effect=effects.FEWER_ACTIVATIONS)
     # Since 1.7 the default loss never holds all the logits. Until 1.20, naming nll asked for the plain one.
-    if (loss := settings.text("loss_type", default="chunked_nll")) == "nll":
+    if settings.names("loss_type") == ["nll"]:
         settings.found.remarks.append("Before TRL 1.20, loss_type nll could hold all the logits; if so, --loss plain.")
-    elif loss != "chunked_nll":
-        settings.unmodelled("loss_type", loss)
 
     cast = trainer.autocast(settings, bf16_by_default=True)
     trainer.read_arguments(settings, weights, cast, checkpointing=True, loss="chunked")
+    # TRL turns Liger's loss off, in favour of its own.
+    settings.put("loss", "chunked", "loss_type")
+    if settings.number("label_smoothing_factor"):
+        settings.put("loss", "plain")
     if settings.flag("activation_offloading"):
-        choices.offload_activations(settings, "activation_offloading")
-    settings.finish(trainer.HARMLESS + _HARMLESS, _LABELS)
+        choices.offload_activations(settings)
+    if objective == "grpo":
+        objectives.read_rollouts(settings, new_tokens=512)
+    settings.finish(trainer.HARMLESS + objectives.HARMLESS + _HARMLESS, _LABELS)
 
 
 def _read_adapters(settings: Settings) -> None:
-    quantized = settings.flag("load_in_4bit")
+    bits = 4 if settings.flag("load_in_4bit") else 8 if settings.flag("load_in_8bit") else 0
     if not settings.flag("use_peft"):
-        if quantized:
-            settings.unmodelled("load_in_4bit", "without use_peft")
-        settings.get("lora_r", "lora_dropout", "lora_target_modules", "lora_task_type")
+        if bits:
+            settings.unmodelled(f"load_in_{bits}bit", "without use_peft")
+        settings.get(*_ADAPTER_KEYS)
         settings.put("method", "full", "use_peft")
         return
-    settings.put("method", "qlora" if quantized else "lora")
+    adapters.read_bits(settings, bits, "bnb", "load_in_8bit")
     settings.put_count("lora_rank", "lora_r", default=16)
     settings.put("lora_dropout", settings.number("lora_dropout", default=0.05), "lora_dropout")
     # peft's own choice for Llama, Mistral, Qwen and Gemma.
-    choices.read_targets(settings, "lora_target_modules", "q_proj+v_proj")
-    if settings.text("lora_task_type", default="CAUSAL_LM") != "CAUSAL_LM":
+    adapters.read_targets(settings, "lora_target_modules", "q_proj+v_proj")
+    adapters.read_expert_targets(settings, "lora_target_parameters")
+    adapters.read_extras(settings, saved_key="lora_modules_to_save", dora_key="use_dora")
+    if settings.text("lora_task_type", default="CAUSAL_LM") not in ("CAUSAL_LM", "SEQ_CLS"):
         settings.unmodelled("lora_task_type")
 
 
-def _refuse_other_methods(settings: Settings) -> None:
-    """A TRL config does not name its trainer; the command does. So its keys, and failing them its name, must tell."""
+def _read_objective(settings: Settings) -> str:
+    """A TRL config does not name its trainer; the command does. So its keys, and failing them its names, must tell."""
+    method, evidence = _method_by_keys(settings) or _method_by_names(settings) or ("", "")
+    preference_key = next((key for key in _PREFERENCE_KEYS if settings.has(key)), None)
+    if preference_key and method in ("", "sft"):
+        method, evidence = "dpo", f"it has {preference_key}"
+    if not method:
+        settings.found.remarks.append("Assuming SFT, as nothing in the file names a trainer; if not, give --objective.")
+    elif method != "sft":
+        settings.found.remarks.append(f"Taken for {method.upper()} ({evidence}); if not, give --objective.")
+    return objectives.put_objective(settings, method or "sft", evidence)
+
+
+def _method_by_keys(settings: Settings) -> tuple[str, str] | None:
     losses = settings.names("loss_type")
-    for method, keys in _OTHER_METHODS.items():
+    for method, keys in _METHOD_KEYS.items():
         if key := next((key for key in keys if settings.has(key)), None):
-            choices.refuse(settings, method, f"it has {key}")
-        if loss := next((loss for loss in losses if loss in _OTHER_LOSSES.get(method, ())), None):
-            choices.refuse(settings, method, f"loss_type is {loss}")
-    words = re.split(r"[^a-z]+", settings.path.stem.lower())
-    if "sft" not in words and (word := next((w for w in words if w in ("dpo", "grpo", "kto", "orpo", "ppo")), None)):
-        choices.refuse(settings, word.upper(), "by its name; put sft in the name if that is wrong")
+            return method, f"it has {key}"
+        if loss := next((loss for loss in losses if loss in _METHOD_LOSSES.get(method, ())), None):
+            return method, f"loss_type is {loss}"
+    return None
+
+
+def _method_by_names(settings: Settings) -> tuple[str, str] | None:
+    """The last such word of a name counts, since a DPO run is often named after the SFT model that it starts from."""
+    names = {"its name": settings.path.stem} | {key: settings.text(key) for key in ("output_dir", "run_name")}
+    for source, name in names.items():
+        if words := [word for word in re.split(r"[^a-z]+", name.lower()) if word in _METHOD_WORDS]:
+            return words[-1], f"by {source}"
+    return None

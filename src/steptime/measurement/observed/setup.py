@@ -150,7 +150,7 @@ def _read_kernels(settings: Settings, args: Any, model: Any) -> None:
     trainer.read_loss(arguments, "chunked" if chunked else "plain")
     choices.read_checkpointing_options(arguments, "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
     if arguments.enabled("activation_offloading"):
-        choices.offload_activations(arguments, "activation_offloading")
+        choices.offload_activations(arguments)
     if any(name.startswith(("liger_kernel.transformers.model", "cut_cross_entropy")) for name in patchers):
         settings.put("loss", "fused")
     if any(name.startswith("unsloth") for name in patchers):
