@@ -33,7 +33,10 @@ def bounded(result: Result, effects: Mapping[str, Effect]) -> Result:
     low, high = _range(case, reserved, distinct)
     metrics = result.metrics | {"reserved_memory_bytes_low": round(low), "reserved_memory_bytes_high": round(high)}
     result = replace(result, metrics=metrics, warnings=(*result.warnings, *warnings))
-    if low <= device_of(case).memory_bytes < high:
+    capacity = device_of(case).memory_bytes
+    # A rollout server can fail to start in its share, with memory to spare.
+    fails_anyway = result.fits is False and reserved <= capacity
+    if low <= capacity < high and not fails_anyway:
         return replace(result, fits=None, status="ok", message="")
     return result
 

@@ -43,6 +43,8 @@ class Scheme(NamedTuple):
     narrow_gradients: bool = False
     #: The 16-bit weights are cast from the optimizer's fp32 ones as they are gathered, and have no shard of their own.
     casts_weights: bool = False
+    #: The embedding and the LM head are each gathered only while they run, not for the whole step.
+    tables_apart: bool = False
 
 
 class Holders(NamedTuple):

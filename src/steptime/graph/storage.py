@@ -29,6 +29,8 @@ class Unpacking(NamedTuple):
     access: Access = "strided"
     #: Further kernels that first unpack the scales, where those are quantised too.
     scale_kernels: int = 0
+    #: A layer's experts are one tensor, which is unpacked whole.
+    whole_stacks: bool = False
 
     def covers(self, stored: WeightFormat | None) -> bool:
         return stored is not None and stored.name in self.formats

@@ -69,6 +69,7 @@ def _free_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
     yield [{"attention": "flash"}] * (
         case.attention == "eager" and job.device.supports("bf16") and "32" not in case.precision
     )
+    yield [{"sync_each_batch": True}] * (case.sharding == "fsdp" and case.gpus > 1 and case.accumulation > 1)
     yield [{"loss": "chunked"}] * (case.loss == "plain")
     # The same samples make a step, so training is unchanged.
     sizes = [size for size in range(min(case.batch // 2, 64), 0, -1) if case.batch % size == 0]
@@ -78,6 +79,9 @@ def _free_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
 
 
 def _costly_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
+    yield [{"precision": case.precision[4:]}] * (case.precision.startswith("amp-") and case.method != "full")
+    has_experts = bool(job.architecture and job.architecture.has_experts)
+    yield [{"quantize_experts": True}] * (case.method == "qlora" and has_experts and not case.quantize_experts)
     yield [{"optimizer": "adamw-8bit"}] * (case.optimizer in ("adamw", "adamw-fused") and case.method == "full")
     yield [{"method": method} for method in {"full": ("lora", "qlora"), "lora": ("qlora",)}.get(case.method, ())]
     yield _more_gpus(case, [case.gpus * 2**power for power in range(1, 11) if case.gpus * 2**power <= MOST_GPUS])

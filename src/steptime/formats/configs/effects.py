@@ -38,6 +38,8 @@ SECOND_MODEL = Effect(most=Extreme({"loss": "plain"}, weights=2, working=1.5))
 #: Fake quantisation makes a copy of each weight, which autograd may keep.
 WEIGHT_COPIES = Effect(most=Extreme(weights=2))
 FEWER_BITS = Effect(Extreme(weights=0.5))
+#: 4.13 bits a weight, not 4.5.
+NESTED_SCALES = Effect(Extreme(weights=0.92))
 PARTLY_FROZEN = Effect(Extreme({"method": "lora", "lora_rank": 1, "lora_targets": "all-linear", "precision": "bf16"}))
 FEWER_ADAPTERS = Effect(Extreme({"lora_rank": 1}))
 OTHER_ADAPTERS = Effect(Extreme({"lora_rank": 1}), Extreme(working=1.5))

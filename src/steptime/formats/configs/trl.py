@@ -33,7 +33,7 @@ MARKS = frozenset(
     | {key for keys in _METHOD_KEYS.values() for key in keys}
 )
 _HARMLESS = """
-    env lora_alpha use_rslora bnb_4bit_* use_bnb_nested_quant truncation_mode shuffle_dataset packing_strategy
+    env lora_alpha use_rslora bnb_4bit_* truncation_mode shuffle_dataset packing_strategy
     eval_packing completion_only_loss assistant_only_loss router_aux_loss_coef max_completion_length
     test_split_size ignore_bias_buffers system_prompt num_of_sequences chars_per_token
 """
@@ -82,10 +82,11 @@ def _read_adapters(settings: Settings) -> None:
     if not settings.flag("use_peft"):
         if bits:
             settings.unmodelled(f"load_in_{bits}bit", "without use_peft")
-        settings.get(*_ADAPTER_KEYS)
+        settings.get(*_ADAPTER_KEYS, "use_bnb_nested_quant")
         settings.put("method", "full", "use_peft")
         return
     adapters.read_bits(settings, bits, "bnb", "load_in_8bit")
+    settings.saving("use_bnb_nested_quant", effect=effects.NESTED_SCALES)
     settings.put_count("lora_rank", "lora_r", default=16)
     settings.put("lora_dropout", settings.number("lora_dropout", default=0.05), "lora_dropout")
     # peft's own choice for Llama, Mistral, Qwen and Gemma.

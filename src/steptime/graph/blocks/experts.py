@@ -164,7 +164,8 @@ def _trace_grouped(tape: Tape, grouped: _Grouped) -> None:
     if rank:
         tape.forward.on_weights("lora", experts * weights, KernelRow("merge the adapter", size, size))
     # Without grouped_mm, autocast keeps a 16-bit copy of the weights.
-    copy = Bytes(fixed=stack if rank or (tape.weight_size > max(size, 2) and not grouped.stored) else 0)
+    casts = tape.weight_size > max(size, 2) and not grouped.stored
+    copy = Bytes(fixed=stack if rank or casts or (grouped.stored and tape.setup.storage.unpacking.whole_stacks) else 0)
     unpacked = weights * size if tape.setup.storage.unpacking.covers(grouped.stored) else 0
     operands = Bytes(rows * (linear.inputs + linear.outputs) * size, fixed=unpacked)
     weight_gradient = experts * weights * tape.weight_size if tape.setup.trains_weights else 0
@@ -227,10 +228,13 @@ def _even_gemm(tokens: float, grouped: _Grouped) -> tuple[Gemm, int]:
 
 
 def _unpack_each_expert(grouped: _Grouped, experts: int) -> list[Launch]:
-    """Where no kernel reads the packed weights, each expert is unpacked by itself, in both passes."""
+    """Where no kernel reads the packed weights, they are unpacked in both passes: each expert by itself, or all."""
     setup, stored = grouped.setup, grouped.stored
     if not stored or not setup.storage.unpacking.covers(stored) or setup.storage.unpacking.direct_rows:
         return []
+    if setup.storage.unpacking.whole_stacks:
+        stack = grouped.routing.local_experts * grouped.linear.inputs * grouped.linear.outputs
+        return stream_launches("dequantize", stack, *unpack_rows(setup, stored))
     rows = (row._replace(calls=row.calls * experts) for row in unpack_rows(setup, stored))
     return stream_launches("dequantize", grouped.linear.inputs * grouped.linear.outputs, *rows)
 

@@ -3,21 +3,26 @@
 from abc import abstractmethod
 
 from steptime.graph.data_parallel import Scheme
-from steptime.graph.engines.base import Remarks
+from steptime.graph.engines.base import Launching, Remarks
 from steptime.graph.engines.transformers.train import TransformersTraining
 from steptime.graph.setup import Kernels, PassSetup
 from steptime.graph.weights import Weights
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
+from steptime.spec.constant import Constant
 from steptime.spec.device import Device
 from steptime.spec.dtypes import PRECISIONS
 
 _EMULATED = (
-    "This GPU has no bf16 arithmetic, so torch emulates it at fp32's rate or worse. fp16 is several times faster."
+    "This GPU has no bf16 arithmetic, so torch emulates it, more slowly than fp32. fp16 is several times faster."
 )
 
 
 class FineTuningEngine(TransformersTraining):
+    # On a V100, cuBLAS reaches 9.6 TFLOP/s in bf16 and 14.0 in fp32 (lablup/mlxcel, issue 1654).
+    constants: tuple[Constant, ...] = (
+        Constant("emulated_bf16_ratio", "ratio", 1.46, 0.2, "engine", "An emulated bf16 matmul against one in fp32."),
+    )
     upcasts_for_qlora = all_linear_reaches_experts = False
     #: What it trains unless told.
     method = "full"
@@ -56,6 +61,12 @@ class FineTuningEngine(TransformersTraining):
             .kernels(case, architecture, device, weight_dtype)
             ._replace(keeps_logits=case.objective != "sft", evaluates_through_loss=self.evaluates_through_loss)
         )
+
+    def launching(self, case: Train, model: Architecture, setup: PassSetup, scheme: Scheme) -> Launching:
+        launching = super().launching(case, model, setup, scheme)
+        if setup.matmul == PRECISIONS[case.precision].matmul:
+            return launching
+        return launching._replace(ratios=(("matmul", "emulated_bf16_ratio"), ("experts", "emulated_bf16_ratio")))
 
     def remarks(
         self, case: Train, architecture: Architecture, setup: PassSetup, scheme: Scheme, weights: Weights

@@ -22,6 +22,10 @@ class Torchtune(FineTuningEngine):
     def loss(self, case: Train) -> str:
         return "split" if case.loss == "chunked" else case.loss
 
+    def scheme(self, case: Train, replicas: float) -> Scheme:
+        """Its configs for full runs name both tables under custom_sharded_layers."""
+        return super().scheme(case, replicas)._replace(tables_apart=case.method == "full")
+
     def syncs_each_batch(self, case: Train) -> bool:
         return True
 

@@ -3,6 +3,7 @@
 from steptime.graph.data_parallel import Scheme
 from steptime.graph.engines.base import is_older
 from steptime.graph.engines.finetuning import FineTuningEngine
+from steptime.graph.storage import Storage
 from steptime.graph.targets import default_targets
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
@@ -29,6 +30,13 @@ class Trl(FineTuningEngine):
 
     def loss(self, case: Train) -> str:
         return "tiled" if case.loss == "chunked" and not is_older(case.engine_version, 1, 20) else case.loss
+
+    def storage(self, case: Train, architecture: Architecture) -> Storage:
+        """Unless use_bnb_nested_quant is set, NF4 keeps an fp32 scale for each 64 weights."""
+        storage = super().storage(case, architecture)
+        if case.method != "qlora":
+            return storage
+        return storage._replace(own_bytes=0.5 + 4 / 64, unpacking=storage.unpacking._replace(scale_kernels=0))
 
     def adapter_dtype(self, case: Train, weight_dtype: str, scheme: Scheme) -> str:
         """On a quantised base it narrows the adapters to bf16. fp16's loss scaling needs them in fp32."""

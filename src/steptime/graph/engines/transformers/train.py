@@ -16,6 +16,7 @@ from steptime.graph.setup import (
     lacks_sdpa,
     prefers_cudnn,
 )
+from steptime.graph.storage import Storage
 from steptime.graph.targets import adapters_of
 from steptime.graph.weights import Weights
 from steptime.spec.architecture import Architecture
@@ -85,14 +86,15 @@ class TransformersTraining(TrainEngine):
         device.peak_flops(matmul)
         if case.attention in ("flash", "flash3", "cudnn"):
             check_flash(device, formats.activations)
-        storage = frozen_storage(case, architecture, experts_are_modules=self.is_legacy(case))
+        storage = self.storage(case, architecture)
         if storage.format and case.precision == "fp8":
             raise SteptimeError(f"{case.method} multiplies in 16 bits after unpacking its weights; use precision bf16")
         weight_dtype = formats.weights
         if quantized and scheme.gathers:
             # Sharding needs one format.
             weight_dtype = formats.activations
-        elif quantized and self.upcasts_for_qlora:
+        elif quantized and self.upcasts_for_qlora and (storage.format_of("experts") or not architecture.has_experts):
+            # With unquantised experts a loop must skip that step, which would double nearly all of the model.
             weight_dtype = "fp32"
         return PassSetup(
             self.kernels(case, architecture, device, weight_dtype),
@@ -105,6 +107,9 @@ class TransformersTraining(TrainEngine):
             adapters=None if case.method == "full" else self.adapters(case, architecture, weight_dtype, scheme),
             autocast=case.autocast or quantized,
         )
+
+    def storage(self, case: Train, architecture: Architecture) -> Storage:
+        return frozen_storage(case, architecture, experts_are_modules=self.is_legacy(case))
 
     def matmul(self, case: Train, device: Device) -> str:
         return PRECISIONS[case.precision].matmul

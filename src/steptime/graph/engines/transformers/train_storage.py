@@ -26,6 +26,7 @@ def frozen_storage(case: Train, architecture: Architecture, *, experts_are_modul
     unpacking = Unpacking((name, *_TRAINS_PACKED), scale_kernels=2 if name == "nf4" else 0)
     if name == own:
         return requested_storage(architecture, None)._replace(unpacking=unpacking)
+    unpacking = unpacking._replace(whole_stacks=not experts_are_modules)
     # Quantising at load replaces Linear modules, which stacked experts are not.
     parts = IN_LAYERS if case.quantize_experts or experts_are_modules else IN_LAYERS - {"experts"}
     return Storage(name, parts | {"router"}, unpacking=unpacking)

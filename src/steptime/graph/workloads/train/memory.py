@@ -65,6 +65,8 @@ def peak_memory(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batc
 def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch, kept: float) -> Iterator[Moment]:
     model, scheme, setup = run.model, run.scheme, traced.setup
     outer = run.weights.outer.weight_bytes if scheme.gathers else 0
+    if scheme.tables_apart and not model.tied:
+        outer /= 2
     gradients = _gradient_bytes(case, run) / scheme.gradient_shards
     earlier = gradients if case.micro_steps > 1 or scheme.flat_buffers else 0
     at_loss = kept + traced.ends_saved.at(batch) + _residual_bytes(run, batch)
@@ -83,7 +85,8 @@ def _in_passes(case: Train, run: TrainingRun, traced: TrainingPass, batch: Batch
     if table and run.has_head:
         logit_gradient = batch.tokens * model.vocab * setup.size if run.loss in WHOLE_LOSSES else 0
         yield Moment("in the LM head's backward pass", earlier + table, at_loss, logit_gradient, outer)
-    yield from _in_layers(case, run, traced, batch, kept, Moment("", gradients=earlier, buffers=outer), table)
+    between_tables = Moment("", gradients=earlier, buffers=0 if scheme.tables_apart else outer)
+    yield from _in_layers(case, run, traced, batch, kept, between_tables, table)
     # The embedding's new gradient is whole, and so is each tensor that it then goes into or comes from.
     tied_sum = 2 * table if model.tied else 0
     added_to_earlier = table if earlier else 0

@@ -56,8 +56,8 @@ def pipeline_stages(case: Train, rest: TrainingRun, traced: TrainingPass, batch:
     parallel, chunks = rest.parallel, case.virtual_stages
     passing = _passes(case, _micro_step(rest, traced, batch, Transfers(), repeats=1))
     bubble = [stage._replace(name="bubble", repeats=stage.repeats / chunks) for stage in passing]
-    # Tensor-parallel ranks each send their share of the residual stream.
-    message_bytes = batch.tokens * rest.model.hidden * rest.setup.weight_size / parallel.tp
+    # Under sequence parallelism each rank sends only its own tokens.
+    message_bytes = batch.tokens * rest.model.hidden * rest.setup.weight_size * parallel.token_share
     send = parallel.collective("pp", "send", message_bytes)._replace(
         exposed_by="pp_exposed_share" if chunks > 1 else None
     )
