@@ -27,6 +27,7 @@ from steptime.spec.fields import expand
 
 if TYPE_CHECKING:
     from steptime.api.from_config import Config
+    from steptime.spec.result import Result
 
 app = new_app("Predict time, memory and cost, with no GPU, weights or network.")
 app.info.epilog = examples("predict train llama-3.1-8b --device h100-sxm --method lora", "predict cases runs.csv")
@@ -151,4 +152,15 @@ def _answer(
     explanations = [api.explain(case, profile) for case in cases] if explain or alone else []
     remedies = api.remedies(cases[0], profile) if len(results) == 1 and results[0].fits is False else []
     write_answers(results, format, explanations, remedies, breakdown=explain)
+    if isinstance(asked := cases[0], Train) and "engine" not in asked.model_fields_set and format is Format.TABLE:
+        _point_to_engines(asked, results, profile)
     warn(warning for result in results for warning in result.warnings)
+
+
+def _point_to_engines(asked: Train, results: Sequence["Result"], profile: Path | None) -> None:
+    from steptime.api.trainers import under_popular_tools
+    from steptime.reporting.prediction import write_other_engines
+
+    answered = results[0].case
+    assert isinstance(answered, Train)
+    write_other_engines(under_popular_tools(answered, asked, profile) if len(results) == 1 else [])

@@ -102,6 +102,22 @@ def _write_prediction(result: Result, explanation: Explanation) -> None:
     out.print(notes, style="dim")
 
 
+def write_other_engines(results: Sequence[Result]) -> None:
+    """Follows an answer for which no engine was named. `results` are for the same job under other engines."""
+    print("\nThis is for a bare transformers loop. --engine names the tool that you train with.")
+    rows = [
+        {
+            "The same job with": f"--engine {result.case.effective()['engine']}",
+            "memory": size(result.metrics["reserved_memory_bytes"]),
+            "fits": "yes" if result.fits else "no",
+            "tokens/s": result.tokens_per_s,
+        }
+        for result in results
+    ]
+    if rows:
+        write_rows(rows, Format.TABLE)
+
+
 def _write_remedies(remedies: Remedies, format: Format) -> None:
     if not remedies:
         print("\nNo change of settings that steptime tried makes it fit.")

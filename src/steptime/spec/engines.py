@@ -12,16 +12,18 @@ class EngineEntry(NamedTuple):
     is_server: bool = False
     #: It trains with every kind of parallelism, so `plan` searches its layouts.
     is_large_scale: bool = False
+    #: An answer for a bare loop shows what it would need too.
+    is_popular: bool = False
 
 
 TRAIN_ENGINES = {
     "transformers": EngineEntry("transformers.train"),
-    "trl": EngineEntry("trl"),
-    "axolotl": EngineEntry("axolotl"),
+    "trl": EngineEntry("trl", is_popular=True),
+    "axolotl": EngineEntry("axolotl", is_popular=True),
     "llama-factory": EngineEntry("llama_factory"),
     "ms-swift": EngineEntry("ms_swift"),
     "torchtune": EngineEntry("torchtune"),
-    "unsloth": EngineEntry("unsloth"),
+    "unsloth": EngineEntry("unsloth", is_popular=True),
     "megatron": EngineEntry("megatron", is_large_scale=True),
     "torchtitan": EngineEntry("torchtitan", is_large_scale=True),
     "nanotron": EngineEntry("nanotron", is_large_scale=True),
