@@ -39,7 +39,7 @@ def can_dry_run(config: dict[str, Any]) -> bool:
 def record_training(case: Train, config: dict[str, Any], target: Target) -> Recording:
     usual = Train(model=case.model).effective()
     for name, value in case.effective().items():
-        allowed = _HONOURED.get(name, (usual.get(name),))
+        allowed = _HONOURED.get(name, (usual.get(name, Train.model_fields[name].default),))
         if allowed is not None and value not in allowed:
             choices = f"; use {either(map(str, allowed))}" if name in _HONOURED else "; leave it out"
             lacked = f"{name} {str(value).lower()}"

@@ -104,7 +104,7 @@ def _write_prediction(result: Result, explanation: Explanation) -> None:
 
 def write_other_engines(results: Sequence[Result]) -> None:
     """Follows an answer for which no engine was named. `results` are for the same job under other engines."""
-    print("\nThis is for a bare transformers loop. --engine names the tool that you train with.")
+    print("\nThis is for a bare transformers loop. Name your tool with --engine.")
     rows = [
         {
             "The same job with": f"--engine {result.case.effective()['engine']}",

@@ -16,6 +16,7 @@ _HEADINGS = {
     "peak_memory_bytes": "memory",
     "max_concurrency": "concurrency",
     "host_memory_bytes": "host RAM",
+    "generation_ms": "generating",
     "ttft_p99_ms": "ttft p99",
     "tpot_p99_ms": "tpot p99",
     "requests_per_s": "requests/s",
@@ -29,8 +30,9 @@ _DEPENDENT = (
     *("lora_rank", "lora_targets", "lora_dropout", "autocast"),
     *("sharding", "memory_utilization", "layout", "causal"),
 )
+_ALWAYS_COLUMNS = ("engine", "name", "model", "device", "gpus", "method", "objective", "batch", "seq")
 _METRICS = (
-    *(*TIMINGS, *_SERVING, "gbps", "gflops", "mfu"),
+    *(*TIMINGS, "generation_ms", *_SERVING, "gbps", "gflops", "mfu"),
     *("peak_memory_bytes", "host_memory_bytes", "max_concurrency", "hours", "cost"),
 )
 
@@ -44,10 +46,11 @@ def write_results(results: Sequence[Result], format: Format, metrics: Sequence[s
     if "concurrency" in (*shared, *varying):
         # The load of a server has that heading already.
         metrics = [metric for metric in metrics if metric != "max_concurrency"]
+    varying, by_engine = _without_engine_settings(results, varying)
     rows = [_row(result, varying, metrics) for result in results]
     order = (*varying, *map(heading, metrics), "90%", "fits", "status")
     columns = [column for column in order if any(column in row for row in rows)]
-    notes = _notes(results)
+    notes = [*by_engine, *_notes(results)]
     if format is Format.MARKDOWN:
         parts = (markdown_text(describe(shared)), markdown_table(rows, columns).rstrip(), *map(markdown_text, notes))
         sys.stdout.write("\n\n".join(part for part in parts if part) + "\n")
@@ -76,6 +79,24 @@ def split_fields(results: Sequence[Result]) -> tuple[dict[str, Cell], list[str]]
         else:
             varying.append(name)
     return shared, varying
+
+
+def _without_engine_settings(results: Sequence[Result], varying: list[str]) -> tuple[list[str], list[str]]:
+    """Trainers differ in a dozen defaults. Those go in a line for each engine, and the other fields stay columns."""
+    if "engine" not in varying or any(result.case.kind != "train" for result in results):
+        return varying, []
+    cases = [result.case.effective() for result in results]
+    examples = {case["engine"]: case for case in cases}
+    moved = [
+        name
+        for name in varying
+        if name not in _ALWAYS_COLUMNS and all(case.get(name) == examples[case["engine"]].get(name) for case in cases)
+    ]
+    lines = [
+        f"{engine}: {describe({name: case[name] for name in moved if name in case})}"
+        for engine, case in examples.items()
+    ]
+    return [name for name in varying if name not in moved], lines if moved else []
 
 
 def describe(fields: Row) -> str:

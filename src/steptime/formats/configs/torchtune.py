@@ -21,8 +21,9 @@ _LABELS = {
 # From a package of torchtune.models to how the catalogue's names begin.
 _FAMILIES = {
     "llama2": "llama-2", "llama3": "llama-3", "llama3_1": "llama-3.1", "llama3_2": "llama-3.2", "llama3_3": "llama-3.3",
-    "gemma2": "gemma-2", "qwen2_5": "qwen2.5", "phi3": "phi-3", "phi4": "phi-4",
+    "gemma2": "gemma-2", "qwen2_5": "qwen2.5",
 }  # fmt: skip
+_PHI = {"phi3": "phi-3-mini-4k", "phi4": "phi-4"}
 _OPTIMIZERS = {"pagedadamw8bit": "paged_adamw_8bit", "pagedadamw": "paged_adamw_32bit", "adamw8bit": "adamw_8bit"}
 _OPTIMIZERS |= {"adamw4bit": "adamw_torch_4bit", "adam": "adamw_torch", "adamw": "adamw_torch"}
 _TARGETS = {"output_proj": "o_proj"}
@@ -63,7 +64,7 @@ def _read_model(settings: Settings) -> None:
         settings.put("model", str(folder))
     elif path and (size := re.search(rf"{re.escape(path[-1])}_(\d+(?:_\d+)?b|mini)", builder)):
         family = _FAMILIES.get(path[-1], path[-1])
-        settings.put("model", family if family == "phi-4" else f"{family}-{size[1].replace('_', '.')}")
+        settings.put("model", _PHI.get(path[-1], f"{family}-{size[1].replace('_', '.')}"))
     if "vision" in builder or settings.enabled("collate_fn"):
         choices.note_images(settings, "collate_fn", trains_vision=False)
     if prefix:

@@ -51,6 +51,9 @@ def defaults(case: Train, given: Collection[str]) -> dict[str, object]:
 
 def lower(case: Train, architecture: Architecture, device: Device) -> Graph:
     training, habits = _training_case(case), train_engine(case.engine).rollout_habits
+    if case.phase != "step":
+        graph = lower_train(training, architecture, device)
+        return graph._replace(assumptions=(*graph.assumptions, "This phase leaves out generating and scoring."))
     run = training_run(training, architecture, device)
     graph = _updates(case, training, architecture, device)
     adapter_kernels = _KERNELS_PER_ADAPTER_TENSOR * run.weights.trainable_tensors if run.setup.adapters else 0
@@ -68,8 +71,6 @@ def lower(case: Train, architecture: Architecture, device: Device) -> Graph:
 
 
 def _training_case(case: Train) -> Train:
-    if case.phase != "step":
-        raise SteptimeError("a grpo step is timed whole; leave phase out")
     if not case.generation_gpus:
         return case
     nodes = ceil(case.training_gpus / (case.gpus / case.node_count))
