@@ -13,6 +13,11 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.result import Result
 
+_OF_THE_TOOLS = (
+    *("engine", "engine_version", "fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization"),
+    *("quantize_experts", "sync_each_batch", "optimizer_in_backward"),
+)
+
 
 @dataclass(frozen=True)
 class Config(TrainingConfig):
@@ -41,6 +46,15 @@ class Config(TrainingConfig):
         cases = expand(**self.merged(**fields) | {"kind": "train"})
         given = {name for name, value in fields.items() if value is not None}
         return [self._sized(self._padded(self._completed(case, given))) for case in cases if isinstance(case, Train)]
+
+    def in_bare_loop(self, case: Train) -> tuple[Train, str]:
+        """The nearest case that `measure` runs without the tool, and a sentence on the difference."""
+        own = {name: value for name, value in case.given().items() if name not in _OF_THE_TOOLS}
+        if case.attention == "flash3":
+            own["attention"] = "flash"
+        left_out = [name for name in _OF_THE_TOOLS[2:] if case.effective().get(name)]
+        without = f", without {', '.join(left_out)}" if left_out else ""
+        return Train(**own), f"{self.tool} itself is not run; its settings run in a bare transformers loop{without}."
 
     def qualify(self, result: Result) -> Result:
         """`result` with warnings about what its case leaves out, and `fits` undecided where that could turn it."""

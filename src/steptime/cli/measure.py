@@ -119,7 +119,12 @@ def train(
             raise SteptimeError("give a MODEL (see `steptime models`), or --from-config FILE")
         return _Source(expand(kind="train", model=model, **fields))
     config = read_and_report(from_config)
-    return _Source([*config.cases(model=model, **fields)], qualify=config.qualify)
+    cases = config.cases(model=model, **fields)
+    if "engine" not in fields and cases[0].engine != Train.model_fields["engine"].default:
+        stand_ins = [config.in_bare_loop(case) for case in cases]
+        cases = [case for case, _ in stand_ins]
+        say(stand_ins[0][1])
+    return _Source([*cases], qualify=config.qualify)
 
 
 @app.command(
