@@ -139,7 +139,7 @@ def test_a_config_is_kept_unless_a_flag_opens_it(cli, tmp_path):
     command = ("plan train --device l40s --gpus 1,2 --format json --from-config", tmp_path / "a.yaml")
     kept = cli(*command)
     assert {(row["batch"], row["seq"], row["tokens"], row.get("fits")) for row in kept.json} == {
-        (3, 1024, 307200, None)
+        (3, 1024, 307200, True)
     }
     assert "tiled_mlp" in kept.err
     opened = cli(*command, "--global-batch", 8).json
