@@ -8,23 +8,21 @@ from steptime.formats.cases import beside
 from steptime.graph.setup import lacks_sdpa
 from steptime.measurement.engines.registry import RUNNERS, runner_of
 from steptime.measurement.environment import Hardware, Runnable, localise
+from steptime.measurement.trainers.defaults import with_engine_defaults
+from steptime.measurement.trainers.registry import TRAINERS, unrun_settings
+from steptime.measurement.trainers.runner import TORCH_OPTIMIZERS
+from steptime.measurement.trainers.runner import uses_fsdp as uses_fsdp
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Attention
 from steptime.spec.case import Generate, Op, Train
 from steptime.spec.dtypes import PRECISIONS
-from steptime.spec.engines import TRAIN_ENGINES
 from steptime.spec.errors import SteptimeError, either, require_extra
 from steptime.spec.models.load import load_architecture
 
 
 def require_measure_extra() -> None:
     require_extra("measure", "torch", "transformers", "peft", "psutil")
-
-
-def uses_fsdp(case: Train) -> bool:
-    """Offloading parameters is FSDP's work even on one GPU."""
-    return case.offload == "parameters" or (case.gpus > 1 and case.sharding in ("zero2", "fsdp", "zero3"))
 
 
 def check_workload(case: Train | Generate | Op) -> None:
@@ -41,8 +39,8 @@ def settle(case: Runnable, hardware: Hardware) -> Runnable:
     # A stored result must name its files from any folder.
     files = {name: beside(Path(), case.given()[name]) for name in {"model", "device"} & case.given().keys()}
     case = cast(Runnable, case.replace(**files))
-    if isinstance(case, Train) and lacks_sdpa(load_architecture(case.model)):
-        return case.with_defaults(attention="eager")
+    if isinstance(case, Train) and case.engine in TRAINERS:
+        return cast(Runnable, with_engine_defaults(case, hardware.device()))
     return case
 
 
@@ -53,6 +51,8 @@ def check_supported(case: Train | Generate | Op, hardware: Hardware) -> None:
         raise SteptimeError(reason)
     if needs_bitsandbytes(case):
         require_extra("quantize", "bitsandbytes")
+    if isinstance(case, Train) and (extra := TRAINERS[case.engine].extra):
+        require_extra(extra, extra)
 
 
 def refusals(case: Train | Generate | Op, hardware: Hardware) -> Iterator[str]:
@@ -86,36 +86,27 @@ def _device_reasons(case: Train | Generate | Op, hardware: Hardware) -> Iterator
         yield "precision tf32 needs an NVIDIA GPU; use fp32"
 
 
-def predicted_only(case: Train) -> list[str]:
-    """The fields that ask for something which the measured loop cannot do."""
-    return ["objective"] if case.objective != "sft" else []
-
-
 def _train_reasons(case: Train, hardware: Hardware) -> Iterator[str]:
-    yield from (f"{name} {getattr(case, name)} is predicted only" for name in predicted_only(case))
+    if case.engine not in TRAINERS:
+        yield (
+            f"engine {case.engine} is not run by steptime; use engine {either(TRAINERS)},"
+            " or run it yourself and import its step times"
+        )
+        return
     if case.images:
         yield "a vision tower is predicted only; measure the language model with images 0"
-    simple_state = case.optimizer in ("adamw", "adamw-fused", "sgd")
-    if TRAIN_ENGINES[case.engine].is_large_scale:
-        yield f"engine {case.engine} is not run by steptime; run it yourself, and import its step times"
-    if case.data_parallel < case.gpus or case.expert_parallel > 1:
-        yield "only data parallelism is measured; the other kinds are predicted only"
-    if case.checkpointing == "selective" or case.attention == "flash3" or (case.sharding == "hsdp" and case.gpus > 1):
-        yield "checkpointing selective, attention flash3 and sharding hsdp are predicted only"
+    yield from unrun_settings(case)
     if min(case.seq, round(case.mean_seq or case.seq)) < 2:
         yield "a sequence of one token has no next token to learn; raise seq or mean_seq"
     if hardware.type != "cuda" and case.offload != "none":
         yield f"offload {case.offload} needs a GPU with its own memory; use offload none"
-    if hardware.type != "cuda" and case.optimizer == "paged-adamw-8bit":
-        yield "optimizer paged-adamw-8bit needs CUDA's managed memory; use adamw-8bit"
-    if case.offload == "optimizer" and not simple_state:
-        yield f"optimizer {case.optimizer} cannot be offloaded here; use adamw-fused"
-    if case.offload == "parameters" and case.gpus > 1 and case.sharding not in ("fsdp", "zero3"):
-        yield f"offload parameters needs sharding fsdp or zero3, not {case.sharding}"
+    if hardware.type != "cuda" and case.optimizer.startswith("paged-"):
+        yield f"optimizer {case.optimizer} needs CUDA's managed memory; use {case.optimizer.removeprefix('paged-')}"
     if uses_fsdp(case) and case.method == "qlora":
         yield "method qlora cannot be measured with sharded or offloaded weights; use sharding ddp and offload none"
-    if uses_fsdp(case) and not simple_state:
-        yield f"optimizer {case.optimizer} cannot update FSDP's shards; use adamw, or sharding ddp or zero1"
+    if uses_fsdp(case) and case.optimizer not in TORCH_OPTIMIZERS:
+        yield f"optimizer {case.optimizer} cannot update FSDP's shards; use adamw, or sharding ddp"
+    yield from TRAINERS[case.engine].refusals(case, hardware.type)
 
 
 def _attention_reasons(case: Train, hardware: Hardware, architecture: Architecture) -> Iterator[str]:
@@ -140,7 +131,7 @@ def _attention_reasons(case: Train, hardware: Hardware, architecture: Architectu
 
 def needs_bitsandbytes(case: Train | Generate | Op) -> bool:
     if isinstance(case, Train):
-        return case.method == "qlora" or "8bit" in case.optimizer
+        return case.method == "qlora" or "8bit" in case.optimizer or "paged" in case.optimizer
     if isinstance(case, Generate) and (runner := runner_of(case)):
         return case.quantization in runner.bitsandbytes_formats
     return False

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from steptime.spec.errors import SteptimeError
 
 #: Returns seconds.
 Clock = Callable[[], float]
-#: Runs the work once and returns its seconds, whole or as consecutive parts.
-Sampler = Callable[[], float | tuple[float, ...]]
+#: The seconds of one run of the work, whole or as consecutive parts.
+Lap = float | tuple[float, ...]
+#: Runs the work once.
+Sampler = Callable[[], Lap]
 
 # Two stretches of samples whose medians differ by less than this are taken as equal.
 SETTLED_WITHIN = 0.02
@@ -157,12 +159,32 @@ def collect(
     `agree` turns this process's wish to stop into the decision of all ranks. `watch` runs when warm-up ends and
     after each sample.
     """
-    warmup = [sum(_checked(sample())), *_warm_up(sample, rule, clock, agree)]
+    collector = collecting(rule, clock=clock, agree=agree, watch=watch)
+    next(collector)
+    while True:
+        lap = sample()
+        try:
+            collector.send(lap)
+        except StopIteration as done:
+            timing: Timing = done.value
+            return timing
+
+
+def collecting(
+    rule: Rule,
+    *,
+    clock: Clock = time.perf_counter,
+    agree: Callable[[bool], bool] = bool,
+    watch: Callable[[], object] = _nothing,
+) -> Generator[None, Lap, Timing]:
+    """`collect` for work whose loop is someone else's: start it, then send it each lap until it returns."""
+    warmup = [sum(_checked((yield)))]
+    warmup += yield from _warm_up(rule, clock, agree)
     laps: list[tuple[float, ...]] = []
     watch()
     start, next_look, not_before = clock(), rule.min_samples, rule.min_time_s
     while True:
-        laps.append(_checked(sample()))
+        laps.append(_checked((yield)))
         watch()
         elapsed = clock() - start
         done = len(laps) >= rule.min_samples and elapsed >= rule.max_time_s
@@ -181,11 +203,11 @@ def collect(
             return Timing(warmup, laps)
 
 
-def _warm_up(sample: Sampler, rule: Rule, clock: Clock, agree: Callable[[bool], bool]) -> list[float]:
+def _warm_up(rule: Rule, clock: Clock, agree: Callable[[bool], bool]) -> Generator[None, Lap, list[float]]:
     times: list[float] = []
     start, next_look = clock(), 2
     while True:
-        times.append(sum(_checked(sample())))
+        times.append(sum(_checked((yield))))
         elapsed = clock() - start
         done = elapsed >= rule.max_warmup_s
         if not done and elapsed >= rule.min_warmup_s and len(times) >= next_look:
@@ -197,7 +219,7 @@ def _warm_up(sample: Sampler, rule: Rule, clock: Clock, agree: Callable[[bool], 
             return times
 
 
-def _checked(sample: float | tuple[float, ...]) -> tuple[float, ...]:
+def _checked(sample: Lap) -> tuple[float, ...]:
     lap = sample if isinstance(sample, tuple) else (sample,)
     if not (all(part >= 0 for part in lap) and 0 < sum(lap) < math.inf):
         raise SteptimeError(f"the clock gave an impossible time, {min(lap):g} s; the work may be too short to time")

@@ -16,7 +16,7 @@ from steptime.measurement.environment import torch_device
 from steptime.measurement.flash import register_unmasked
 from steptime.measurement.losses import Objective
 from steptime.measurement.optimizers import Updater
-from steptime.measurement.support import uses_fsdp
+from steptime.measurement.trainers.runner import uses_fsdp
 from steptime.spec.case import Train
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
@@ -47,10 +47,7 @@ class TrainStep:
         if self.device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
 
-        attention = "eager" if case.attention == "eager" else "sdpa"
-        if case.attention == "flash":
-            attention = register_unmasked(self._sample_tokens if case.packing else None)
-        dtype = models.DTYPES[self._formats.weights]
+        dtype, attention = models.DTYPES[self._formats.weights], attention_name(case)
         #: The transformers model, with any adapters in place.
         self.model = models.build_skeleton(case.model, dtype, attention, layers=layers, real_weights=real_weights)
         self.params = models.count_params(self.model)
@@ -76,17 +73,17 @@ class TrainStep:
         for layer in models.decoder_layers(model):
             models.place_layer(model, layer, self.device)
             _reset_adapters(layer)
+            # FSDP's hooks would break one whole graph at every layer anyway.
+            if case.compile == "layers" or (case.compile and shard):
+                layer.compile(dynamic=False)
             if shard:
-                # FSDP's hooks would break one whole graph at every layer anyway.
-                if case.compile:
-                    layer.compile(dynamic=False)
                 shard(layer)
         if shard:
             shard(objective, root=True)
             return objective
         if case.gpus > 1:
             objective = DistributedDataParallel(objective, broadcast_buffers=False)
-        return torch.compile(objective, dynamic=False) if case.compile else objective
+        return torch.compile(objective, dynamic=False) if case.compile is True else objective
 
     def load_batches(self, row_tokens: int | None = None) -> None:
         """Draw fresh random tokens for the next call."""
@@ -104,7 +101,7 @@ class TrainStep:
         return {"input_ids": tokens, "attention_mask": (positions < self._sample_tokens).long()}
 
     def __call__(self) -> Tensor:
-        with self._attention_backend():
+        with attention_backend(self.case):
             losses = [self._micro_step(batch, batch is self._batches[-1]) for batch in self._batches]
         if self.case.phase == "step":
             self.updater.step()
@@ -133,16 +130,13 @@ class TrainStep:
             self.load_batches()
         if self.case.eval_batch:
             self._objective.eval()
-            with torch.no_grad(), self._attention_backend(), self._forward_context():
+            with torch.no_grad(), attention_backend(self.case), self._forward_context():
                 self._objective(**self._draw(self.case.eval_batch, self.case.seq))
             self._objective.train()
 
     def tensors(self) -> list[Tensor]:
         """What stays in memory between calls."""
         return [*self.model.parameters(), *self.model.buffers(), *self.updater.tensors()]
-
-    def _attention_backend(self) -> AbstractContextManager[object]:
-        return sdpa_kernel(SDPBackend.FLASH_ATTENTION) if self.case.attention == "flash" else nullcontext()
 
     @contextmanager
     def _forward_context(self) -> Iterator[None]:
@@ -154,7 +148,26 @@ class TrainStep:
             yield
 
 
+def attention_name(case: Train) -> str:
+    """transformers' attn_implementation."""
+    if case.attention == "flash":
+        return register_unmasked(round(lengths_of(case).sample) if case.packing else None)
+    return case.attention
+
+
+def attention_backend(case: Train) -> AbstractContextManager[object]:
+    return sdpa_kernel(SDPBackend.FLASH_ATTENTION) if case.attention == "flash" else nullcontext()
+
+
 def _add_adapters(model: Any, case: Train) -> Any:
+    import peft
+
+    # Adapters are fp32, unless the optimizer keeps an fp32 copy of them.
+    in_fp32 = not PRECISIONS[case.precision].master_copy
+    return peft.get_peft_model(model, lora_config(model, case), autocast_adapter_dtype=in_fp32)
+
+
+def lora_config(model: Any, case: Train) -> Any:
     import peft
 
     targets = case.lora_targets if case.lora_targets == "all-linear" else case.lora_targets.split("+")
@@ -162,15 +175,15 @@ def _add_adapters(model: Any, case: Train) -> Any:
     # peft complains only when no target at all is found.
     if unknown := [] if isinstance(targets, str) else [name for name in targets if name not in names]:
         raise SteptimeError(f"lora_targets names {unknown[0]}, which {case.model} does not have")
-    config = peft.LoraConfig(
+    return peft.LoraConfig(
         r=case.lora_rank,
         lora_alpha=2 * case.lora_rank,
         lora_dropout=case.lora_dropout,
         target_modules=targets,
+        use_dora=case.dora,
+        modules_to_save=case.modules_to_save.split("+") if case.modules_to_save else None,
         task_type="CAUSAL_LM",
     )
-    # Adapters are fp32, unless the optimizer keeps an fp32 copy of them.
-    return peft.get_peft_model(model, config, autocast_adapter_dtype=not PRECISIONS[case.precision].master_copy)
 
 
 def _reset_adapters(layer: Any) -> None:

@@ -23,6 +23,7 @@ from steptime.measurement.trace.ncu import ClockControl, join_counters, run_ncu
 from steptime.measurement.trace.records import Trace, TracedKernel
 from steptime.measurement.trace.roles import Marker
 from steptime.measurement.trace.subjects import build_subject
+from steptime.measurement.trainers.registry import TRAINERS
 from steptime.spec.case import Generate, Train
 from steptime.spec.collector import collector_paused
 from steptime.spec.errors import SteptimeError
@@ -87,6 +88,8 @@ def _check(case: Train | Generate, hardware: Hardware, layers: int | None, ncu: 
         raise SteptimeError("a compiled step's kernels belong to no layer, so they cannot be scaled; drop --layers")
     if layers and (runner := runner_of(case)) and runner.layers_refusal:
         raise SteptimeError(runner.layers_refusal)
+    if isinstance(case, Train) and case.engine in TRAINERS and not TRAINERS[case.engine].can_trace:
+        raise SteptimeError(f"engine {case.engine} can be measured but not traced; leave engine out")
     check_supported(case, hardware)
 
 
