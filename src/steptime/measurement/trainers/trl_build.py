@@ -18,6 +18,8 @@ from steptime.spec.case import Train
 from steptime.spec.dtypes import PRECISIONS
 
 _ENDLESS = 10**9
+# transformers 5.23 renamed it.
+_CHECKPOINTING = "activation_checkpointing" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
 # The weight of GRPO's KL term in the DeepSeekMath paper. Any above zero runs the reference.
 _KL_WEIGHT = 0.04
 
@@ -89,7 +91,7 @@ def _shared_arguments(case: Train, folder: str) -> dict[str, Any]:
         "per_device_train_batch_size": case.batch,
         "per_device_eval_batch_size": case.eval_batch or 1,
         "gradient_accumulation_steps": case.accumulation,
-        "gradient_checkpointing": bool(case.checkpointing),
+        _CHECKPOINTING: bool(case.checkpointing),
         "optim": OPTIM[case.optimizer],
         "bf16": cast == "bf16",
         "fp16": cast == "fp16",
