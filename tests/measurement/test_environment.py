@@ -81,17 +81,17 @@ def test_what_cannot_be_measured_is_refused_by_name(case, hardware, named):
         check_supported(settle(case, hardware), hardware)
 
 
-@pytest.mark.parametrize("case_type", [Train, Generate])
-def test_a_new_field_cannot_be_ignored_unnoticed(case_type):
+def test_a_new_field_of_generation_cannot_be_ignored_unnoticed():
+    """In training, a field that an engine does not list is refused."""
     source = Path(environment.__file__).parents[1]
     folders = ("measurement", "measurement/engines", "sweep")
     text = "".join(path.read_text() for folder in folders for path in (source / folder).glob("*.py"))
-    for name, member in vars(case_type).items():
+    for name, member in vars(Generate).items():
         if isinstance(member, property) and f"case.{name}" in text:
             text += inspect.getsource(member.fget).replace("self.", "case.")
-    # A label, and a setting of the servers, which are refused.
-    unread = {name for name in case_type.model_fields if f"case.{name}" not in text}
-    assert unread <= {"name", "host", "memory_utilization"}
+    # Labels, the machine, and a setting of the servers, which are refused.
+    unread = {name for name in Generate.model_fields if f"case.{name}" not in text}
+    assert unread <= {"name", "host", "network_gbit", "nvlink_domain", "memory_utilization"}
 
 
 def test_the_commit_and_whether_it_is_dirty(tmp_path):

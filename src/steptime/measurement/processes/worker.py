@@ -16,7 +16,7 @@ from steptime.spec.errors import SteptimeError
 _PRELOADS = (
     (
         *("torch", "steptime.measurement.runner", "peft", "torch.distributed.fsdp"),
-        *("steptime.measurement.generate", "steptime.measurement.native"),
+        *("steptime.measurement.trainers.loop_run", "steptime.measurement.generate", "steptime.measurement.native"),
         *("transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama"),
     ),
     ("torch",),

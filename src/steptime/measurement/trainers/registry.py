@@ -17,7 +17,9 @@ def unrun_settings(case: Train) -> Iterator[str]:
     for name, value in case.effective().items():
         if _runs(runner, name, value):
             continue
-        fixes = [f"use {either(list(map(cell_text, runner.choices[name])))}" if name in runner.choices else "leave it out"]
+        fixes = [
+            f"use {either(list(map(cell_text, runner.choices[name])))}" if name in runner.choices else "leave it out"
+        ]
         fixes += [f"use engine {engine}" for engine, other in TRAINERS.items() if _runs(other, name, value)]
         yield f"{name} {cell_text(value)} is not measured with engine {case.engine}; {', or '.join(fixes)}"
 

@@ -19,7 +19,9 @@ from steptime.spec.dtypes import PRECISIONS
 
 _ENDLESS = 10**9
 # transformers 5.23 renamed it.
-_CHECKPOINTING = "activation_checkpointing" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
+_CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 # The weight of GRPO's KL term in the DeepSeekMath paper. Any above zero runs the reference.
 _KL_WEIGHT = 0.04
 
