@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from steptime.api.predict_script import predict_script, predict_step
     from steptime.api.report import report
     from steptime.api.run import run
+    from steptime.api.runnable import runnable_models
     from steptime.api.trace import trace
     from steptime.calibration.evaluate import Evaluation
     from steptime.calibration.fit import Calibration
@@ -83,6 +84,7 @@ __all__ = [
     "remedies",
     "report",
     "run",
+    "runnable_models",
     "trace",
 ]
 
@@ -127,6 +129,7 @@ _HOMES = {
     "measure_serve": "api.measure_serve",
     "Comparison": "tracking.comparison",
     "run": "api.run",
+    "runnable_models": "api.runnable",
     "trace": "api.trace",
     "report": "api.report",
 }

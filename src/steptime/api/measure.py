@@ -19,6 +19,7 @@ from steptime.store import Store
 from steptime.sweep.cluster import ClusterExecutor
 from steptime.sweep.executor import Executor, LocalExecutor
 from steptime.sweep.forecast import predicted_tags
+from steptime.sweep.llama_bench import LlamaBenchExecutor
 from steptime.sweep.suite import Suite, load_suite
 from steptime.sweep.sweep import Options, Slot, Sweep
 
@@ -52,7 +53,6 @@ def measure(
     as `predicted_step_ms` and so on. A dry run returns the predictions and stores nothing. Under torchrun, the first
     rank gets the results and the others an empty list.
     """
-    require_measure_extra()
     _check_limits(runs, max_time_s, timeout_s)
     source = _source(cases, fields or {}, progress)
     constants, destination = load_profile(profile or None), Store(store)
@@ -103,6 +103,11 @@ def _source(
 
 
 def _executor(cluster: str | None, source: Suite | list[Case]) -> Executor:
+    if cluster is None and isinstance(source, list):
+        of_gguf = [case for case in source if isinstance(case, Generate) and case.reads_gguf]
+        if len(of_gguf) == len(source):
+            return LlamaBenchExecutor(of_gguf[0].device, of_gguf[0].backend)
+    require_measure_extra()
     if cluster is None:
         return LocalExecutor()
     device = source.fields.get("device") if isinstance(source, Suite) else source[0].device

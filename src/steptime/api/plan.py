@@ -51,10 +51,11 @@ def plan(
     if stray := [name for name, value in options.items() if value is not None and name not in planner.options]:
         raise SteptimeError(f"{stray[0]} does not apply to {planner.subject}; remove it")
     devices = [str(device) for device in choices("device", merged["device"])] if "device" in merged else None
+    price = workload.price if price is None and not isinstance(workload, Config) else price
     shared = PlanRequest(
         fields={},
         limits=limits_of(deadline, budget, max_ttft, max_tpot),
-        prices=load_prices(workload.price if price is None and not isinstance(workload, Config) else price, devices),
+        prices=Prices({}, FLAG) if planner.is_local and price is None else load_prices(price, devices),
         profile=load_profile(profile),
         global_batch=None if global_batch is None else sequences(global_batch),
         rate=None if rate is None else positive("rate", rate),
@@ -66,7 +67,7 @@ def plan(
         own, notes = _fields(workload, given | {name: [value] for name, value in need.items()}, shared.global_batch)
         found = planner.search(replace(shared, fields=own))
         found = replace(found, notes=(*notes, *found.notes, *_price_notes(shared.prices, bool(devices))))
-        plans.append(_finished(found, workload, need))
+        plans.append(_finished(found, workload, need, confirms=not planner.is_local))
     return Plan.combine(plans)
 
 
@@ -76,12 +77,12 @@ def _first_case(kind: str, fields: Mapping[str, object]) -> Case:
     return parse_case(first | {"kind": kind})
 
 
-def _finished(found: Plan, workload: Train | Generate | Config, need: Mapping[str, object]) -> Plan:
+def _finished(found: Plan, workload: Train | Generate | Config, need: Mapping[str, object], *, confirms: bool) -> Plan:
     if isinstance(workload, Config):
         found = replace(found, choices=[workload.qualify(choice) for choice in found.choices])
     shown = found.best or found.closest
     assert shown is not None
-    commands, remarks = confirmation(shown.case) if found.best else ([], [])
+    commands, remarks = confirmation(shown.case) if found.best and confirms else (found.commands, [])
     label = {name: getattr(shown.case, name) for name in need}
     return replace(found, notes=(*found.notes, *remarks), commands=tuple(commands), workload=label)
 

@@ -1,33 +1,66 @@
 """steptime models"""
 
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from steptime.cli.options import FormatOption, examples, new_app
+from steptime.cli.options import FormatOption, ProfileOption, case_flags, examples, new_app, say, warn
 from steptime.reporting.tables import Format, write_rows
+from steptime.spec.case import Generate
 from steptime.spec.errors import SteptimeError
 
 app = new_app()
 
 
-@app.command(epilog=examples("models", "models qwen3-8b ./my-model --format json", "models --families"))
+@app.command(
+    epilog=examples(
+        "models", "models qwen3-8b ./my-model --format json", "models --device rtx-3060", "models --families"
+    )
+)
+@case_flags(Generate, panel="With --device: what llama.cpp can run there")
 def models(
+    fields: dict[str, str],
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MODEL]...", help="Catalogue names, configs, folders or Hugging Face ids."),
     ] = None,
     families: Annotated[bool, typer.Option("--families", help="List each model_type that a config may have.")] = False,
+    profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """List the models that are known by name, or show what is read from others."""
+    """List the models that are known by name, show what is read from others, or list those that a machine can run."""
     from steptime.api import models as api
     from steptime.reporting.catalogues import write_models
 
-    if families and names:
-        raise SteptimeError("--families lists every family; leave out the models")
-    if families:
+    if families and (names or fields):
+        raise SteptimeError("--families lists every family; leave out the models and the other flags")
+    if fields or profile:
+        _list_runnable(names or [], fields, profile, format)
+    elif families:
         write_rows([{"model_type": family} for family in api.model_families()], format)
     else:
         write_models([asdict(summary) for summary in api.models(*names or ())], format)
+
+
+def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | None, format: Format) -> None:
+    from steptime.api.runnable import runnable_models
+    from steptime.planning.local import assumed_sizes
+    from steptime.reporting.local import write_runnable_models
+    from steptime.spec.device import device_of
+    from steptime.spec.device_warnings import device_warnings
+
+    if "device" not in fields or "model" in fields:
+        raise SteptimeError("to list what a machine can run, give --device, and any models as arguments")
+    others = {name: value for name, value in fields.items() if name != "device"}
+    results = runnable_models(fields["device"], *names, profile=profile, **others)
+    write_runnable_models(results, format)
+    if not results:
+        say(f"None of the models fits {fields['device']}.")
+        return
+    asked = Generate(**results[0].case.given() | dict.fromkeys(("max_len", "ram_gb")) | fields)
+    say("With llama.cpp, as `steptime plan generate MODEL --engine llama.cpp` would choose. Speeds are predictions.")
+    for note in assumed_sizes(asked):
+        say(note)
+    warn(device_warnings(asked, device_of(asked)))

@@ -89,7 +89,8 @@ def generate(
 ) -> None:
     """Search device, gpus, batch, quantization and replicas. A field that you give is fixed.
 
-    A list of models, lengths or job sizes gets a plan for each.
+    A list of models, lengths or job sizes gets a plan for each. With --engine llama.cpp, search the quantization and
+    what to leave with the CPU, on the --device that you have.
     """
     limits = {"rate": rate, "max_ttft": max_ttft, "max_tpot": max_tpot, "budget": budget}
     _answer(Generate(model=model), format, model=model, price=price, profile=profile, **limits, **fields)

@@ -81,8 +81,12 @@ def hardware_at_hand() -> Hardware:
     if kind == "mps":
         memory = torch.mps.recommended_max_memory()
         return Hardware(kind, f"{_slug(chip)}-mps", chip, 1, memory, threads, host_label(), found)
-    name, memory = f"{_slug(chip)}-{threads}t", psutil.virtual_memory().total
+    name, memory = cpu_device_name(threads), psutil.virtual_memory().total
     return Hardware(kind, name, chip, max(2, os.cpu_count() or 1), memory, threads, host_label(), found)
+
+
+def cpu_device_name(threads: int) -> str:
+    return f"{_slug(cpu_name())}-{threads}t"
 
 
 def resolved_name(device: str) -> str:

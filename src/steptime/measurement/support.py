@@ -41,6 +41,8 @@ def settle(case: Runnable, hardware: Hardware) -> Runnable:
     case = cast(Runnable, case.replace(**files))
     if isinstance(case, Train) and case.engine in TRAINERS:
         return cast(Runnable, with_engine_defaults(case, hardware.device()))
+    if isinstance(case, Generate) and (runner := runner_of(case)):
+        return cast(Runnable, runner.settled(case))
     return case
 
 
@@ -57,12 +59,15 @@ def check_supported(case: Train | Generate | Op, hardware: Hardware) -> None:
 
 def refusals(case: Train | Generate | Op, hardware: Hardware) -> Iterator[str]:
     """Why `hardware` cannot run the localised `case`, whatever is installed."""
-    yield from _device_reasons(case, hardware)
+    # llama-bench drives the hardware itself, and its runner says what it lacks.
+    in_torch = not (isinstance(case, Generate) and case.reads_gguf)
+    if in_torch:
+        yield from _device_reasons(case, hardware)
     if isinstance(case, Train):
         yield from _train_reasons(case, hardware)
         yield from _attention_reasons(case, hardware, load_architecture(case.model))
     elif isinstance(case, Generate):
-        if case.prefix_tokens:
+        if case.prefix_tokens and in_torch:
             yield "a cached prefix is not measured; remove prefix_tokens"
         if runner := runner_of(case):
             yield from runner.refusals(case, load_architecture(case.model))

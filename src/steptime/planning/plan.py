@@ -59,9 +59,11 @@ class Plan:
         label = "".join(f"{name}={value} " for name, value in self.workload.items())
         if not (best := self.best):
             return f"{label}no choice, bound by {' and '.join(self.binding)}"
+        if "cost" not in best.metrics:
+            return f"{label}{best.case.given().get('quantization')} on {best.case.device}, best of {len(self.choices)}"
         gpus = best.tags.get("total_gpus", best.case.gpus)
         return f"{label}{gpus} x {best.case.device} for ${best.metrics['cost']:,.2f}, cheapest of {len(self.choices)}"
 
 
 def _hardest(plans: Sequence[Plan]) -> Plan:
-    return max(plans, key=lambda plan: plan.best.metrics["cost"] if plan.best else inf)
+    return max(plans, key=lambda plan: plan.best.metrics.get("cost", plan.best.total_ms or 0) if plan.best else inf)

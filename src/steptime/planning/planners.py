@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from steptime.planning.local import plan_local
 from steptime.planning.plan import Plan
 from steptime.planning.pretraining import plan_pretraining
 from steptime.planning.request import PlanRequest
@@ -21,16 +22,23 @@ class Planner(NamedTuple):
     #: The arguments of `steptime.plan` that it honours, beside the budget. Any other is refused.
     options: tuple[str, ...]
     search: Callable[[PlanRequest], Plan]
+    #: It plans for a machine that the user has. Prices are then optional, and its commands start the job.
+    is_local: bool = False
 
 
 def _is_large_scale(case: Case) -> bool:
     return isinstance(case, Train) and TRAIN_ENGINES[case.engine].is_large_scale
 
 
+def _reads_gguf(case: Case) -> bool:
+    return isinstance(case, Generate) and case.reads_gguf
+
+
 #: The first that handles a case plans it, so a planner for one family of engines goes before the general one.
 PLANNERS = (
     Planner("training", _is_large_scale, ("deadline", "global_batch"), plan_pretraining),
     Planner("training", lambda case: isinstance(case, Train), ("deadline", "global_batch"), plan_training),
+    Planner("a local model", _reads_gguf, ("max_ttft", "max_tpot"), plan_local, is_local=True),
     Planner("generation", lambda case: isinstance(case, Generate), ("rate", "max_ttft", "max_tpot"), plan_serving),
 )
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from steptime.graph.graph import Launch
 from steptime.ops.collective import Collective, HostCopy
+from steptime.ops.ggml import GgmlCopy
 from steptime.prediction.cost.table import KernelTable
 from steptime.prediction.job import Job
 from steptime.prediction.memory import verdict
@@ -78,4 +79,4 @@ def explain_job(job: Job, profile: Profile) -> Explanation:
 
 
 def _group(launch: Launch) -> Group:
-    return "communication" if isinstance(launch.op, Collective | HostCopy) else "operators"
+    return "communication" if isinstance(launch.op, Collective | HostCopy | GgmlCopy) else "operators"

@@ -154,6 +154,8 @@ def _ramp_warnings(job: Job, constants: Constants) -> list[str]:
 
 
 def _device_warnings(job: Job) -> tuple[str, ...]:
+    if isinstance(job.case, Generate) and job.case.reads_gguf:
+        return tuple(device_warnings(job.case, job.device))
     return (*cuda_kernel_warnings(job.device), *device_warnings(job.case, job.device))
 
 

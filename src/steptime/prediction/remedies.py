@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
+from steptime.graph.engines import generate_engine
 from steptime.graph.shard import splits_over
+from steptime.graph.workloads.generate import replica_of
 from steptime.prediction.job import Job
 from steptime.spec.case import Case, Generate, Serve, Train
 from steptime.spec.device import load_device
@@ -101,9 +103,14 @@ def _free_generate_knobs(case: Generate) -> Iterator[Knob]:
 
 
 def _costly_generate_knobs(job: Job, case: Generate) -> Iterator[Knob]:
+    assert job.architecture
+    own = generate_engine(case.engine).remedies(case, replica_of(case, job.architecture, job.device))
+    if own is not None:
+        yield from own
+        return
     yield [{"kv_dtype": "fp8"}] * (case.is_server and case.kv_dtype != "fp8")
     sizes = [case.gpus * 2**power for power in range(1, 6)]
-    yield _more_gpus(case, [gpus for gpus in sizes if job.architecture and splits_over(job.architecture, gpus)])
+    yield _more_gpus(case, [gpus for gpus in sizes if splits_over(job.architecture, gpus)])
     yield _larger_devices(job)
     yield [
         {"quantization": kind} for kind in ("int8", "int4") if case.quantization not in (kind, "int4", "nvfp4", "mxfp4")

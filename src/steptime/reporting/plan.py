@@ -8,6 +8,7 @@ from rich.text import Text
 from steptime.planning.frontier import headroom
 from steptime.planning.limits import excess
 from steptime.planning.plan import Plan
+from steptime.reporting.local import write_local_plan
 from steptime.reporting.results import describe, split_fields
 from steptime.reporting.tables import Format, console, markdown_table, narrowed, shown, terminal_table, write_rows
 from steptime.reporting.text import markdown_text, printable
@@ -30,7 +31,10 @@ _HEADINGS |= {"quantization": "quant", "sharding": "shard"}
 
 def write_plan(plan: Plan, format: Format) -> None:
     """CSV and JSON hold the choices alone, and everything else goes to stderr."""
-    if format in (Format.CSV, Format.JSON):
+    first = plan.best or plan.closest
+    if first and isinstance(first.case, Generate) and first.case.reads_gguf:
+        write_local_plan(plan, format)
+    elif format in (Format.CSV, Format.JSON):
         write_rows([choice.row() for choice in plan.choices], format)
         lines = []
         for each in plan.workloads:

@@ -3,23 +3,26 @@
 Each field is declared once. Flags, TOML keys, CSV columns and help texts are derived from the declaration.
 """
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from steptime.spec.base_case import GPUS_PER_NODE as GPUS_PER_NODE
-from steptime.spec.base_case import MODEL_HELP, CountOrZero, KvDtype
+from steptime.spec.base_case import MODEL_HELP, CountOrZero, KvDtype, Positive
 from steptime.spec.base_case import BaseCase as BaseCase
 from steptime.spec.base_case import Count as Count
 from steptime.spec.base_case import Precision as Precision
 from steptime.spec.base_case import Quantization as Quantization
-from steptime.spec.engines import GENERATE_ENGINES, GenerateEngineName, unread_fields
+from steptime.spec.engines import GENERATE_ENGINES, GGUF_ENGINE, GGUF_FIELDS, GenerateEngineName, unread_fields
+from steptime.spec.gguf_types import GgufCacheType, GgufFileType, names_gguf_file, usual_spelling
 from steptime.spec.serve import Serve as Serve
 from steptime.spec.train import LAYOUT_FIELDS as LAYOUT_FIELDS
 from steptime.spec.train import Optimizer as Optimizer
 from steptime.spec.train import Phase as Phase
 from steptime.spec.train import Sharding as Sharding
 from steptime.spec.train import Train as Train
+
+_SHARED_QUANTIZATIONS, _SHARED_KV_DTYPES = (None, *get_args(Quantization)), (None, *get_args(KvDtype))
 
 
 class Generate(BaseCase):
@@ -34,8 +37,10 @@ class Generate(BaseCase):
     prompt: Count = Field(default=512, description="Tokens in each prompt.")
     new_tokens: Count = Field(default=128, description="Tokens generated for each request.")
     prefix_tokens: CountOrZero = Field(default=0, description="The part of prompt that is already cached.")
-    quantization: Quantization | None = Field(default=None, description="Weight format; by default as in the config.")
-    kv_dtype: KvDtype | None = Field(
+    quantization: Annotated[Literal[Quantization, GgufFileType] | None, BeforeValidator(usual_spelling)] = Field(
+        default=None, description="Weight format; by default as in the config, or q4_k_m for llama.cpp."
+    )
+    kv_dtype: Annotated[Literal[KvDtype, GgufCacheType] | None, BeforeValidator(usual_spelling)] = Field(
         default=None, description="KV cache format; by default the checkpoint's, or that of precision."
     )
     memory_utilization: float = Field(
@@ -46,7 +51,44 @@ class Generate(BaseCase):
     )
     max_len: Count | None = Field(default=None, description="Longest request that a server must hold.")
     compile: bool = Field(default=False, description="Run under torch.compile (transformers and native).")
-    backend: str | None = Field(default=None, description="Native engine only: triton, or rms_norm:triton+gemv:torch.")
+    backend: str | None = Field(
+        default=None,
+        description="Native: triton, or rms_norm:triton+gemv:torch. llama.cpp: cuda, metal, rocm, vulkan or cpu.",
+    )
+    attention: Literal["flash", "eager"] | None = Field(default=None, description="llama.cpp: -fa on or off.")
+    gpu_layers: CountOrZero | None = Field(
+        default=None, description="llama.cpp: -ngl, which counts the output layer; by default all."
+    )
+    cpu_experts: CountOrZero | None = Field(
+        default=None, description="llama.cpp: of the GPU's layers, how many leave their experts with the CPU."
+    )
+    ubatch: Count | None = Field(default=None, description="llama.cpp: tokens in one pass; by default 512.")
+    weights_bytes: Count | None = Field(default=None, description="llama.cpp: the file's size, where it is known.")
+    ram_gb: Positive | None = Field(default=None, description="llama.cpp: the host's RAM.")
+    ram_gbps: Annotated[float, Field(ge=1, le=1e5)] | None = Field(
+        default=None, description="llama.cpp: that RAM's datasheet bandwidth in GB/s: MT/s x channels x 8 / 1000."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_engine(cls, fields: Any) -> Any:
+        """A GGUF file names its engine."""
+        if isinstance(fields, dict) and "engine" not in fields and names_gguf_file(str(fields.get("model"))):
+            return fields | {"engine": GGUF_ENGINE}
+        return fields
+
+    @model_validator(mode="after")
+    def _check_gguf(self) -> Self:
+        if self.reads_gguf:
+            return self
+        own = [name for name in GGUF_FIELDS if self.__dict__[name] is not None]
+        if self.quantization not in _SHARED_QUANTIZATIONS:
+            own.append(f"quantization {self.quantization}")
+        if self.kv_dtype not in _SHARED_KV_DTYPES:
+            own.append(f"kv_dtype {self.kv_dtype}")
+        if own:
+            raise ValueError(f"{own[0]} is for engine {GGUF_ENGINE}, not {self.engine}")
+        return self
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -66,6 +108,10 @@ class Generate(BaseCase):
     @property
     def is_server(self) -> bool:
         return GENERATE_ENGINES[self.engine].is_server
+
+    @property
+    def reads_gguf(self) -> bool:
+        return GENERATE_ENGINES[self.engine].reads_gguf
 
     def _idle_fields(self) -> set[str]:
         idle = unread_fields(GENERATE_ENGINES, self.engine)

@@ -14,7 +14,12 @@ class EngineEntry(NamedTuple):
     is_large_scale: bool = False
     #: An answer for a bare loop shows what it would need too.
     is_popular: bool = False
+    #: It takes GGUF's files and types, and runs kernels of its own on any device.
+    reads_gguf: bool = False
 
+
+#: Fields that would make another engine's answer wrong, were it to ignore them.
+GGUF_FIELDS = ("gpu_layers", "cpu_experts", "weights_bytes", "ram_gb", "ram_gbps")
 
 TRAIN_ENGINES = {
     "transformers": EngineEntry("transformers.train"),
@@ -34,7 +39,9 @@ GENERATE_ENGINES = {
     "trtllm": EngineEntry("trtllm", ("memory_utilization",), is_server=True),
     "transformers": EngineEntry("transformers.generate", ("compile",)),
     "native": EngineEntry("native", ("compile", "backend")),
+    "llama.cpp": EngineEntry("llama_cpp.engine", ("backend", "attention", "ubatch", *GGUF_FIELDS), reads_gguf=True),
 }
+GGUF_ENGINE = next(name for name, entry in GENERATE_ENGINES.items() if entry.reads_gguf)
 
 if TYPE_CHECKING:
     TrainEngineName = str

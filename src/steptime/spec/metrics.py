@@ -43,6 +43,7 @@ METRICS = {
     "reserved_memory_bytes": Metric("bytes", "lower"),
     "host_memory_bytes": Metric("bytes", "lower"),
     "loading_host_memory_bytes": Metric("bytes", "lower"),
+    "file_bytes": Metric("bytes", "lower"),
     "kv_tokens": Metric("count", "higher"),
     "max_concurrency": Metric("count", "higher"),
     "compile_ms": Metric("ms", "lower"),

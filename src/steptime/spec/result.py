@@ -77,6 +77,7 @@ class Result:
     checks = _MetricAttribute()
     peak_memory_bytes = _MetricAttribute()
     reserved_memory_bytes = _MetricAttribute()
+    file_bytes = _MetricAttribute()
     kv_tokens = _MetricAttribute()
     max_concurrency = _MetricAttribute()
 

@@ -138,7 +138,7 @@ class Sweep:
         return Request(
             "steptime.measurement.runner:measure_case",
             (case, options.rule, options.real_weights),
-            ranks=case.gpus,
+            ranks=1 if isinstance(case, Generate) and case.reads_gguf else case.gpus,
             grouped=isinstance(case, Train) and uses_fsdp(case),
             timeout_s=options.timeout_s,
         )

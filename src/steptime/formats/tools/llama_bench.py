@@ -1,5 +1,6 @@
-"""llama.cpp's llama-bench, in any of its tables. llama.cpp is not an engine of ours, so its tests are only tracked."""
+"""llama.cpp's llama-bench, in any of its tables. A test whose model and device are known becomes a generation."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import PureWindowsPath
 from steptime.formats.cells import FLAGS
 from steptime.formats.importing import Importing, imported, present, summary
 from steptime.formats.table import Row, Table
+from steptime.formats.tools.llama_bench_case import generation_case
+from steptime.spec.case import Case, Generate
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
@@ -24,10 +27,18 @@ _DEFAULTS = {
     "type_k": ("f16",),
     "type_v": ("f16",),
     "split_mode": ("layer",),
-    "flash_attn": ("0", "-1"),
+    # 0 is off, and -1 leaves the choice to llama.cpp.
+    "flash_attn": ("0",),
     "no_kv_offload": ("0",),
 }
 _NOT_PRINTED_SETTINGS = ("model", "size", "params", "backend", "test", "t_per_s")
+# The printed table's headings, with the names that JSON gives the same settings.
+_JSON_NAMES = {
+    "model": "model_type", "backend": "backends", "ngl": "n_gpu_layers", "fa": "flash_attn", "sm": "split_mode",
+    "ts": "tensor_split", "dev": "devices", "ot": "tensor_buft_overrides", "nkvo": "no_kv_offload",
+    "nopo": "no_op_offload", "embd": "embeddings", "fitt": "fit_target",
+}  # fmt: skip
+_TEST_PARTS = {"pp": "n_prompt", "tg": "n_gen", "d": "n_depth"}
 _NOT_SETTINGS = frozenset(
     (
         *("build_commit", "build_number", "cpu_info", "gpu_info", "backends", "test_time"),
@@ -60,7 +71,24 @@ def _printed_result(importing: Importing, row: Row) -> Result:
     figures = row.table.nested({"mean": mean, "deviation": deviation}, row.line)
     rate = figures.number("mean")
     metrics = {"tokens_per_s": rate, "tokens_per_s_mean": rate, "tokens_per_s_std": figures.number("deviation")}
-    return imported(importing.case("custom", {"name": name}), metrics, {"built_for": row.text("backend")})
+    test = {_JSON_NAMES.get(key, key): value for key, value in _settings(row).items()}
+    test |= {_TEST_PARTS[part]: tokens for part, tokens in re.findall(r"(pp|tg|d) ?(\d+)", test["test"])}
+    case = generation_case(importing, name, test) or importing.case("custom", {"name": name})
+    return imported(case, metrics | _phase_time(case, rate), {"built_for": row.text("backend")})
+
+
+def _settings(row: Row) -> dict[str, str]:
+    settings = present({key: _setting(row, key) for key in row.cells if not key.startswith("samples")})
+    return settings | present({key: row.text(key) for key in ("model_filename", "gpu_info", "cpu_info")})
+
+
+def _phase_time(case: Case, tokens_per_s: float | None) -> dict[str, float]:
+    """llama-bench's rate counts a prompt's tokens too, so a generation also gets the time that the rate stands for."""
+    if not (isinstance(case, Generate) and tokens_per_s):
+        return {}
+    if case.new_tokens > 1:
+        return {"tpot_ms": 1e3 / tokens_per_s}
+    return {"ttft_ms": 1e3 * (case.prompt - case.prefix_tokens) / tokens_per_s}
 
 
 def _swept_settings(table: Table) -> dict[str, set[str]]:
@@ -120,9 +148,12 @@ def _result(importing: Importing, swept: dict[str, set[str]], row: Row) -> Resul
         "total_ms_mean": total_ms,
         "params": row.number("model_n_params", whole=True),
     }
+    case = generation_case(importing, name, _settings(row)) or importing.case(
+        "custom", {"name": name, "device": device}
+    )
     return imported(
-        importing.case("custom", {"name": name, "device": device}),
-        metrics,
+        case,
+        metrics | _phase_time(case, metrics["tokens_per_s"]),
         {"model_type": row.text("model_type"), "built_for": row.text("backends"), "cpu": row.text("cpu_info")},
         samples=samples,
         commit=row.text("build_commit"),

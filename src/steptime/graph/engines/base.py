@@ -140,6 +140,14 @@ class GenerateEngine(Engine, ABC):
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
         """Raises `SteptimeError` where it cannot run at all."""
 
+    def own_replica(self, case: Generate, architecture: Architecture, device: Device) -> Replica | None:
+        """For an engine that places a model in its own way, without tensor parallelism."""
+        return None
+
+    def remedies(self, case: Generate, replica: Replica) -> list[list[dict[str, object]]] | None:
+        """Its own ways to use less memory, if it has any. Each is a list of changes, from the mildest."""
+        return None
+
     def padding_bytes(self, model: Architecture, storage: Storage) -> float:
         """What its kernels' layouts add to one GPU's weights."""
         return 0

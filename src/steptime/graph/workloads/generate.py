@@ -16,6 +16,9 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
 from steptime.spec.device import Device
 from steptime.spec.dtypes import PRECISIONS
+from steptime.spec.engines import GGUF_ENGINE
+from steptime.spec.errors import SteptimeError
+from steptime.spec.gguf_types import names_gguf_file
 
 EARLIER_WAVES = "earlier waves"
 
@@ -35,7 +38,7 @@ def lower_generate(case: Generate, architecture: Architecture, device: Device) -
         memory=room.memory,
         model_flops=case.batch * _request_flops(case, architecture),
         tokens=float(room.requests) * (case.new_tokens - 1),
-        assumptions=(*weight_assumptions(replica), *room.remarks.assumptions),
+        assumptions=(*(() if case.reads_gguf else weight_assumptions(replica)), *room.remarks.assumptions),
         warnings=(*architecture.approximations, *room.remarks.warnings),
         verdict=room.verdict,
         fastest_matmul=replica.fastest_matmul,
@@ -43,8 +46,12 @@ def lower_generate(case: Generate, architecture: Architecture, device: Device) -
 
 
 def replica_of(case: Generate, architecture: Architecture, device: Device) -> Replica:
-    parallel = Parallelism(tp=case.gpus, gpus_per_node=case.gpus / case.node_count) if case.gpus > 1 else ONE_GPU
     engine = generate_engine(case.engine)
+    if replica := engine.own_replica(case, architecture, device):
+        return replica
+    if names_gguf_file(case.model):
+        raise SteptimeError(f"a GGUF file is for engine {GGUF_ENGINE}; for {case.engine}, name the model or its config")
+    parallel = Parallelism(tp=case.gpus, gpus_per_node=case.gpus / case.node_count) if case.gpus > 1 else ONE_GPU
     return load_replica(engine, architecture, device, parallel, case.precision, case.quantization, case.kv_dtype)
 
 

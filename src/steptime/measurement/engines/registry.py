@@ -1,10 +1,10 @@
 """The runner of each generation engine that steptime can measure."""
 
-from steptime.measurement.engines import native, transformers
+from steptime.measurement.engines import llama_cpp, native, transformers
 from steptime.measurement.engines.runner import GenerationRunner
 from steptime.spec.case import Case, Generate
 
-RUNNERS = {"transformers": transformers.RUNNER, "native": native.RUNNER}
+RUNNERS = {"transformers": transformers.RUNNER, "native": native.RUNNER, "llama.cpp": llama_cpp.RUNNER}
 DEFAULT_ENGINE = "transformers"
 
 

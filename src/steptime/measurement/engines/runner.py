@@ -27,3 +27,5 @@ class GenerationRunner(NamedTuple):
     layers_refusal: str | None = None
     #: Shown under the trace of a step that is not compiled.
     trace_notes: tuple[str, ...] = ()
+    #: Fills in the defaults that measuring it applies.
+    settled: Callable[[Generate], Generate] = lambda case: case

@@ -18,6 +18,7 @@ from steptime.prediction.cost.columns import gemm_table, stream_table
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer
 from steptime.prediction.cost.cpu import CpuAttentionCost, CpuGemmCost, CpuStreamCost
 from steptime.prediction.cost.gemm import GemmCost
+from steptime.prediction.cost.ggml import GGML_MODELS
 from steptime.prediction.cost.host_copy import HostCopyCost
 from steptime.prediction.cost.stream import StreamCost
 from steptime.spec.constant import Constant, Constants
@@ -32,6 +33,7 @@ _GPU_MODELS: dict[type, type[CostModel]] = {
     Stream: StreamCost,
     Collective: CollectiveCost,
     HostCopy: HostCopyCost,
+    **GGML_MODELS,
 }
 _CPU_MODELS: dict[type, type[CostModel]] = {
     **_GPU_MODELS,

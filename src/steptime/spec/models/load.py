@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from steptime.spec.architecture import Architecture
 from steptime.spec.errors import SteptimeError, suggest
+from steptime.spec.gguf_types import names_gguf_file
 from steptime.spec.models import catalogue
 from steptime.spec.models.config import ModelConfig, NotModelledError
 from steptime.spec.models.families.registry import NOT_IN_TRANSFORMERS
@@ -29,12 +30,18 @@ class _Model(NamedTuple):
 
 
 def load_architecture(model: str) -> Architecture:
-    """The architecture for a catalogue name, a config.json or its folder, or a Hugging Face id."""
+    """The architecture for a catalogue name, a config.json or its folder, a GGUF file, or a Hugging Face id."""
+    if names_gguf_file(model):
+        from steptime.spec.models.gguf.load import load_gguf
+
+        return load_gguf(model).architecture
     return _load(model).architecture
 
 
 def load_config(model: str) -> dict[str, Any]:
     """The language model's config, for `transformers.AutoConfig.for_model(**config)`. The copy is the caller's."""
+    if names_gguf_file(model):
+        raise SteptimeError(f"{model} is a GGUF file, which only llama.cpp runs; name the model or its config.json")
     config = _load(model).config
     if config["model_type"] in NOT_IN_TRANSFORMERS:
         raise SteptimeError(f"{model} needs code from its own repository, which is never run; it can only be predicted")
