@@ -127,7 +127,7 @@ def run_tool(name, *arguments):
 
 
 def logged_buffers(path, context, *flags):
-    """The bytes of the cache and of the compute buffer, from a load that allocates nothing."""
-    log = run_tool("llama-fit-params", "-m", path, "-c", context, "--fit-print", "on", "-v", *flags)
+    """The bytes of the cache and of the compute buffer, from a run of one token."""
+    log = run_tool("llama-batched-bench", "-m", path, "-c", context, "-npp", 1, "-ntg", 1, "-t", 1, "-v", *flags)
     cache = sum(map(float, re.findall(r"llama_kv_cache: size = +([\d.]+) MiB", log)))
     return cache * MIB, float(re.findall(r"compute buffer size = +([\d.]+) MiB", log)[0]) * MIB

@@ -15,6 +15,7 @@ from steptime.prediction.cost.table import SLOWDOWN
 from steptime.prediction.evidence import UNNAMED_HOST, BlindErrors, Evidence, Ranges, Seen
 from steptime.prediction.profile import Profile
 from steptime.spec.device import Device
+from steptime.spec.engines import GENERATE_ENGINES
 
 # docs/accuracy.md gives the held-out runs behind the widths for a device, a host and a model. The rest are judgement.
 _UNSEEN_TRAIT = {
@@ -76,7 +77,8 @@ def precedent(profile: Profile, case: Situation) -> Precedent:
     # Operators have no engine, and their held-out errors span several hosts already.
     if case.engine and (blind := _blind_errors(profile, case)):
         return _from_blind_errors(profile, case, blind)
-    if others := _comparable(profile, case.device, workload=case.workload):
+    others = _comparable(profile, case.device, workload=case.workload)
+    if others := [item for item in others if _runs_ggml(item.engine) == _runs_ggml(case.engine)]:
         return _from_evidence(profile, case, others)
     width = hypot(_NO_EVIDENCE[case.device.type], _odd_host_width(profile, case))
     _, kernels = _kernel_source(profile, case, [])
@@ -93,6 +95,11 @@ def extrapolation(ranges: Ranges, sizes: dict[str, float]) -> dict[str, float]:
             doublings = min(log2(max(size / most, least / size)), _MOST_DOUBLINGS)
             beyond[name] = _EACH_DOUBLING.get(name, _EACH_OTHER_DOUBLING) * doublings
     return beyond
+
+
+def _runs_ggml(engine: str) -> bool:
+    """Its kernels are then its own, so its errors and those of other engines say nothing of each other."""
+    return engine in GENERATE_ENGINES and GENERATE_ENGINES[engine].reads_gguf
 
 
 def _comparable(profile: Profile, device: Device, **keys: str) -> list[Evidence]:
@@ -149,6 +156,7 @@ def _blind_errors(profile: Profile, case: Situation) -> list[BlindErrors]:
 
     def found(**keys: str) -> list[BlindErrors]:
         records = profile.blind_errors(workload=case.workload, **keys)
+        records = [item for item in records if _runs_ggml(item.engine) == _runs_ggml(case.engine)]
         return [item for item in records if case.device.type in item.seen.get("type", ())]
 
     return found(engine=case.engine) or found()

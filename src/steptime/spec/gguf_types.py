@@ -1,6 +1,9 @@
 """GGUF's names: the types of tensors, and the types of files, each of which is a mix of those."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+from steptime.spec.base_case import Quantization
+from steptime.spec.errors import either, suggest
 
 
 class TensorType(NamedTuple):
@@ -92,6 +95,16 @@ def usual_spelling(name: object) -> object:
         return name
     plain = name.lower().replace("-", "_").removeprefix("ud_")
     return _OTHER_NAMES.get(plain, plain)
+
+
+def known_quantization(name: object) -> object:
+    """There are too many to list in a message."""
+    known = (*get_args(Quantization), *get_args(GgufFileType))
+    spelt = usual_spelling(name)
+    if isinstance(spelt, str) and spelt not in known:
+        usual = either(map(repr, get_args(Quantization)))
+        raise ValueError(f"it should be {usual}, or a GGUF type such as 'q4_k_m'.{suggest(spelt, known)}")
+    return spelt
 
 
 def names_gguf_file(model: str) -> bool:

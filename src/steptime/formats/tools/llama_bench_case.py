@@ -95,7 +95,11 @@ def _catalogue_model(params: int, file_name: str) -> str | None:
     models = ((name, load_architecture(name)) for name in (catalogue_names() if params else ()))
     equal = [name for name, model in models if abs(model.params / params - 1) < _PARAMS_TOLERANCE]
     # Releases of one shape run alike, and the file's name may say which this is.
-    return min(equal, key=lambda name: (name not in file_name, len(name)), default=None)
+    return min(
+        equal,
+        key=lambda name: (name not in file_name, -(load_architecture(name).context or 0), len(name)),
+        default=None,
+    )
 
 
 def _backend(test: Test) -> str:

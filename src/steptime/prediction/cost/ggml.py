@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from steptime.ops.ggml import GGML_BACKENDS, Build, GgmlAttention, GgmlCopy, GgmlMatmul, GgmlStream
+from steptime.ops.ggml import GGML_BACKENDS, Build, GgmlAttention, GgmlCopy, GgmlMatmul, GgmlStream, Packing
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer, smooth_max
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
@@ -31,6 +31,10 @@ _APPLE_FLOPS_PER_CORE_CYCLE = 256
 _CODEBOOK_RATIO = 1.5
 # The CPU of a chip with unified memory reaches only a part of a wide bus. An estimate.
 _UNIFIED_CPU_GBPS = 150
+# On CUDA, cuBLAS multiplies by 16-bit weights, and reads them once. This share of its peak is an estimate.
+_CUBLAS_SHARE = 0.7
+# Routing is skewed: a few tokens share the popular experts, and a prompt reaches rarer ones too.
+_FEW_TOKENS = 32
 _SHARPNESS = 3
 
 
@@ -44,7 +48,8 @@ class _EachBackend(NamedTuple):
 
 
 _EACH_BACKEND = {
-    "kernel_us": _EachBackend("us", 4, 4, 0.6, "To launch one kernel and wait for its last block, at 2 GHz."),
+    "kernel_us": _EachBackend("us", 2, 2, 0.6, "To launch one kernel and wait for its last block, at 2 GHz."),
+    "matmul_us": _EachBackend("us", 4, 4, 0.6, "The same for a matmul, which quantises its input first."),
     "bandwidth": _EachBackend("of peak", 0.88, 0.7, 0.12, "Of datasheet bandwidth, reading weights.", 1),
     "stream_ratio": _EachBackend("ratio", 1.3, 1.3, 0.2, "Norms, activations and the like, against their bytes."),
     "unpack_flops": _EachBackend("FLOP", 3, 2, 0.6, "To unpack a weight with one scale, in a matrix-vector kernel."),
@@ -61,9 +66,10 @@ _EACH_BACKEND = {
     ),
     "expert_reread_share": _EachBackend("share", 0.5, 0.5, 0.6, "The same for an expert that several rows choose.", 1),
     "flash_share": _EachBackend("of peak", 0.3, 0.15, 0.5, "Of the matrix units' rate, in a prompt's attention.", 1.5),
+    "eager_share": _EachBackend("of peak", 0.3, 0.3, 0.5, "The same without flash attention.", 1.5),
     "score_bytes": _EachBackend("bytes", 16, 8, 0.5, "Moved for each score without flash attention."),
     "cache_ratio": _EachBackend("ratio", 1.2, 1.5, 0.3, "Reading the cache in a decode step, against its bytes."),
-    "eager_cache_ratio": _EachBackend("ratio", 2, 1.5, 0.7, "The same without flash attention."),
+    "eager_cache_ratio": _EachBackend("ratio", 2.2, 1.5, 0.7, "The same without flash attention."),
     "decode_attention_share": _EachBackend("of peak", 0.6, 0.15, 0.9, "Of the lanes' rate, in that attention."),
 }
 _EARLY = {
@@ -71,6 +77,12 @@ _EARLY = {
     "early_matmul_ratio": "The same for a matmul of many rows.",
     "early_flash_ratio": "The same for a prompt's flash attention.",
 }
+_ROUTING = (
+    Constant(
+        "ggml_busy_experts_share", "share", 0.6, 0.3, "engine", "Of a layer's experts, those that a batch uses.", 1
+    ),
+    Constant("ggml_prompt_experts_share", "share", 0.75, 0.3, "engine", "The same for a prompt.", 1),
+)
 _CONSTANTS = (
     *(
         Constant(
@@ -93,14 +105,14 @@ _CONSTANTS = (
     Constant("ggml_lanes_matmul_share", "of peak", 1.1, 0.3, "engine", "Of the lanes' rate, with no matrix units."),
     Constant("ggml_intel_matmul_ratio", "ratio", 2, 0.7, "engine", "A matmul's time on Intel's GPUs against others'."),
     Constant("ggml_intel_read_ratio", "ratio", 1.5, 0.4, "engine", "The same for reading memory."),
+    Constant("ggml_lpddr_read_ratio", "ratio", 1.05, 0.1, "engine", "The same on an integrated GPU, Apple's aside."),
+    Constant("ggml_integrated_matmul_ratio", "ratio", 1.3, 0.3, "engine", "A matmul's time on AMD's integrated GPUs."),
     Constant("ggml_old_gpu_read_ratio", "ratio", 1.2, 0.3, "engine", "The same on Pascal."),
     Constant("ggml_hbm_read_ratio", "ratio", 1.3, 0.15, "engine", "The same with HBM, which few SMs cannot fill."),
     Constant("ggml_l2_time_share", "share", 0.3, 0.4, "engine", "Reading activations from L2, against from memory.", 1),
     Constant("host_ram_gbps", "GB/s", 89.6, 0.3, "host", "The datasheet bandwidth of the RAM beside a GPU."),
     Constant("host_cpu_gflops", "speedup", 900, 0.5, "host", "The fp32 GFLOP/s of the CPU beside a GPU."),
-    Constant(
-        "ggml_busy_experts_share", "share", 0.75, 0.3, "engine", "Of a layer's experts, those that get tokens.", 1
-    ),
+    *_ROUTING,
 )
 
 
@@ -108,11 +120,16 @@ def _column(values: Iterable[float]) -> Array:
     return np.fromiter(values, dtype=float)
 
 
-def _touched(tokens: Array, matrices: Array, active: Array, busy_share: float) -> Array:
+def _touched(tokens: Array, matrices: Array, active: Array, c: Constants) -> Array:
     """The matrices that get a token, if each token picks `active` of the busy ones at random."""
+    busy_share = np.where(tokens > _FEW_TOKENS, c["ggml_prompt_experts_share"], c["ggml_busy_experts_share"])
     busy = np.maximum(matrices * busy_share, active)
     touched: Array = busy * (1 - (1 - active / busy) ** tokens)
     return touched
+
+
+def _gpu_lanes_tflops(device: Device) -> float:
+    return device.fp32_tflops / (2 if device.generation in _TWO_FP32_PIPES else 1)
 
 
 class _Processors:
@@ -120,6 +137,7 @@ class _Processors:
 
     def __init__(self, builds: Sequence[Build], device: Device) -> None:
         self._device = device
+        self._is_integrated = device.unified_memory and device.vendor != "apple"
         self._builds = list(dict.fromkeys(builds))
         self._places = np.array([self._builds.index(build) for build in builds], dtype=np.intp)
 
@@ -134,11 +152,11 @@ class _Processors:
             c[f"ggml_{build.backend}_early_{name}_ratio"] if build.is_early else 1 for build in self._builds
         )
 
-    def launch_us(self, c: Constants) -> Array:
+    def launch_us(self, c: Constants, name: str = "kernel_us") -> Array:
         slowness = self._each(
             1 if one.backend == "cpu" else _USUAL_CLOCK_MHZ / self._clock_mhz() for one in self._builds
         )
-        return self.constant(c, "kernel_us") * slowness * self.early_ratio(c, "kernel")
+        return self.constant(c, name) * slowness * self.early_ratio(c, "kernel")
 
     def missed_share(self, working_bytes: Array) -> Array:
         """Of a working set, what the last cache does not hold."""
@@ -169,7 +187,7 @@ class _Processors:
     def _gbps(self, build: Build, c: Constants) -> float:
         device = self._device
         if build.backend != "cpu":
-            ratio = _READ_RATIOS.get(device.generation)
+            ratio = "ggml_lpddr_read_ratio" if self._is_integrated else _READ_RATIOS.get(device.generation)
             return device.memory_gbps / c[ratio] if ratio else device.memory_gbps
         if build.ram_gbps or device.type == "cpu":
             return build.ram_gbps or device.memory_gbps
@@ -179,7 +197,7 @@ class _Processors:
         device = self._device
         if build.backend == "cpu" and device.type != "cpu":
             return c["host_cpu_gflops"] / 1e3
-        return device.fp32_tflops / (2 if device.generation in _TWO_FP32_PIPES else 1)
+        return _gpu_lanes_tflops(device)
 
     def _matrix_tflops(self, build: Build, c: Constants) -> float:
         device, lanes = self._device, self._lanes_tflops(build, c)
@@ -191,7 +209,9 @@ class _Processors:
         if device.vendor == "nvidia":
             return _MATRIX_LANES * lanes
         peak = min(device.fp16_tflops or lanes, _MATRIX_LANES * lanes)
-        return peak / (c["ggml_intel_matmul_ratio"] if device.vendor == "intel" else 1)
+        if device.vendor == "intel":
+            return peak / c["ggml_intel_matmul_ratio"]
+        return peak / c["ggml_integrated_matmul_ratio"] if self._is_integrated else peak
 
 
 def _cost(launch_us: Array, memory_us: Array, compute_us: Array) -> Cost:
@@ -225,19 +245,23 @@ class GgmlMatmulCost(_GgmlCost):
         self.nested, self.nested_unpacking = nested + codebook, nested + _CODEBOOK_RATIO * codebook
         self.by_vector = np.array([op.by_vector for op in operators])
         self.routed = self.active < self.matrices
+        self.by_cublas = np.array([op.build.backend == "cuda" and op.packing == Packing(2) for op in operators])
+        self.by_cublas &= device.generation not in _NO_MATRIX_UNITS
+        self.cublas_rate = 1e6 * _CUBLAS_SHARE * max(device.fp16_tflops or 0, _MATRIX_LANES * _gpu_lanes_tflops(device))
         padding = _column(_ROW_PADDING[op.build.backend] for op in operators)
         self.padded_tokens = np.ceil(self.tokens / padding) * padding
         self.activation_bytes = _column(4 * op.tokens * op.active * (op.inputs + op.outputs) for op in operators)
 
     def cost(self, c: Constants) -> Cost:
-        on, touched = self.on, _touched(self.tokens, self.matrices, self.active, c["ggml_busy_experts_share"])
+        on, touched = self.on, _touched(self.tokens, self.matrices, self.active, c)
         rows, matrix_bytes = self.tokens * self.active / touched, self.weights * self.size
         # A matrix is read for each tile of rows, and an expert of the vector kernel for each row.
-        by_tiles = np.maximum(rows / _TILE_ROWS - 1, 0) * on.constant(c, "reread_share") * on.missed_share(matrix_bytes)
+        rereads = np.where(self.by_cublas, 0, np.maximum(rows / _TILE_ROWS - 1, 0))
+        by_tiles = rereads * on.constant(c, "reread_share") * on.missed_share(matrix_bytes)
         by_rows = np.where(self.routed, (rows - 1) * on.constant(c, "expert_reread_share"), 0)
         memory_us = touched * matrix_bytes * (1 + np.where(self.by_vector, by_rows, by_tiles)) / on.bytes_rate(c)
         compute_us = np.where(self.by_vector, self._vector_us(c), self._tiled_us(c, touched))
-        return _cost(on.launch_us(c), memory_us + on.activations_us(c, self.activation_bytes), compute_us)
+        return _cost(on.launch_us(c, "matmul_us"), memory_us + on.activations_us(c, self.activation_bytes), compute_us)
 
     def _vector_us(self, c: Constants) -> Array:
         """A dense matrix is unpacked once for all rows, and an expert again for each of its tokens."""
@@ -256,9 +280,8 @@ class GgmlMatmulCost(_GgmlCost):
         tiles = touched * np.ceil(self.outputs / _TILE_OUTPUTS) * np.ceil(rows / _TILE_ROWS)
         slowdown = (1 + on.constant(c, "idle_tiles") * self.sms / tiles) * on.early_ratio(c, "matmul")
         slowdown *= 1 + self.nested * (on.constant(c, "nested_matmul_ratio") - 1)
-        time_us: Array = (
-            2 * touched * rows * self.weights * slowdown / (on.matrix_rate(c) * on.constant(c, "matmul_share"))
-        )
+        rate = np.where(self.by_cublas, self.cublas_rate, on.matrix_rate(c) * on.constant(c, "matmul_share"))
+        time_us: Array = 2 * touched * rows * self.weights * slowdown / rate
         return time_us
 
 
@@ -274,9 +297,8 @@ class GgmlAttentionCost(_GgmlCost):
             self.flash | ~self.decodes, on.constant(c, "cache_ratio"), on.constant(c, "eager_cache_ratio")
         )
         moved = self.bytes * cache_ratio + np.where(self.flash, 0, self.scores * on.constant(c, "score_bytes"))
-        prompt_rate = (
-            on.matrix_rate(c) * on.constant(c, "flash_share") / np.where(self.flash, on.early_ratio(c, "flash"), 1)
-        )
+        flash_share = on.constant(c, "flash_share") / on.early_ratio(c, "flash")
+        prompt_rate = on.matrix_rate(c) * np.where(self.flash, flash_share, on.constant(c, "eager_share"))
         rate = np.where(self.decodes, on.lanes_rate(c) * on.constant(c, "decode_attention_share"), prompt_rate)
         return _cost(on.launch_us(c), moved / on.bytes_rate(c), self.flops / rate)
 
@@ -285,7 +307,7 @@ class GgmlCopyCost:
     reads: ClassVar[tuple[Constant, ...]] = (
         Constant("ggml_copy_us", "us", 20, 0.7, "engine", "To stop one processor, copy a little and start another."),
         Constant("ggml_copy_share", "of peak", 0.8, 0.3, "engine", "Of the host link's rate, copying weights.", 1),
-        Constant("ggml_copied_experts_share", "share", 0.7, 0.3, "engine", "Of its experts, those a prompt needs.", 1),
+        *_ROUTING,
     )
 
     def __init__(self, operators: Sequence[GgmlCopy], device: Device, timer: Timer) -> None:
@@ -296,7 +318,7 @@ class GgmlCopyCost:
         ).T
 
     def cost(self, c: Constants) -> Cost:
-        copied = _touched(self.tokens, self.matrices, self.active, c["ggml_copied_experts_share"])
+        copied = _touched(self.tokens, self.matrices, self.active, c)
         link = self.link_us * copied / self.matrices / c["ggml_copy_share"]
         return Cost(c["ggml_copy_us"] + link, {"latency": c["ggml_copy_us"], "link": link})
 

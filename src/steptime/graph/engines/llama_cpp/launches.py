@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
-from steptime.graph.batch import Batch
+from steptime.graph.batch import Batch, Sequences
 from steptime.graph.blocks.head import trace_final_norm, trace_sampling
 from steptime.graph.blocks.layer import trace_layer
 from steptime.graph.engines.llama_cpp.loaded import SETUP, LayerGroup, LoadedModel
@@ -39,7 +39,7 @@ class _Site(NamedTuple):
 
 
 def pass_launches(loaded: LoadedModel, batch: Batch, ram_gbps: float | None) -> list[Launch]:
-    """`ram_gbps` is the bandwidth that the CPU's kernels get, where it is known."""
+    """For a batch of equal sequences. `ram_gbps` is the bandwidth that the CPU's kernels get, where it is known."""
     ubatch = min(loaded.settings.ubatch, batch.tokens)
     full, rest = divmod(batch.tokens, ubatch)
     cpu = loaded.settings.build._replace(backend="cpu", ram_gbps=ram_gbps)
@@ -50,7 +50,11 @@ def pass_launches(loaded: LoadedModel, batch: Batch, ram_gbps: float | None) -> 
             site = _site(loaded, group, tokens, cpu)
             kernels = [*_as_ggml(loaded, program.tokenwise(tokens), site, tokens), *_copies(loaded, group, tokens)]
             launches += _repeated(kernels, group.layers * passes)
-        kernels = list(_as_ggml(loaded, program.sequencewise(batch), _site(loaded, group, ubatch, cpu), ubatch))
+        site, mixing = _site(loaded, group, ubatch, cpu), list(program.sequencewise(batch))
+        kernels = list(_as_ggml(loaded, mixing, site, ubatch))
+        for op, _, calls in mixing:
+            if isinstance(op, FusedAttention):
+                kernels += _repeated(_attention(loaded, op, site.build, batch.groups[0]), calls)
         launches += _repeated(kernels, group.layers)
     build = cpu if loaded.head_gpu is None else loaded.settings.build
     head = _Site(build, loaded.weights.head.packing, build)
@@ -112,21 +116,19 @@ def _copies(loaded: LoadedModel, group: LayerGroup, tokens: int) -> Iterator[Lau
 
 
 def _as_ggml(loaded: LoadedModel, launches: Iterable[Launch], site: _Site, tokens: int) -> Iterator[Launch]:
+    """Leaves out attention."""
     for op, role, calls in launches:
-        if isinstance(op, FusedAttention):
-            yield from _repeated(_attention(loaded, op, site.build, tokens), calls)
-        elif not isinstance(op, Gemm):
+        if isinstance(op, Gemm):
+            yield from _repeated(_unpacked(loaded, _matmul(op, role, site, tokens), role), calls)
+        elif not isinstance(op, FusedAttention):
             yield Launch(GgmlStream(site.build, op.bytes), role, calls)
-        elif (
-            (matmul := _matmul(op, role, site, tokens)).packing.size < 2
-            and not matmul.by_vector
-            and (loaded.settings.unpacks_first)
-        ):
-            weights = matmul.matrices * matmul.outputs * matmul.inputs
-            yield Launch(GgmlStream(site.build, weights * (matmul.packing.size + _FP16.size)), "dequantize", calls)
-            yield Launch(matmul._replace(packing=_FP16), role, calls)
-        else:
-            yield Launch(matmul, role, calls)
+
+
+def _unpacked(loaded: LoadedModel, matmul: GgmlMatmul, role: str) -> list[Launch]:
+    if not loaded.settings.unpacks_first or matmul.by_vector or matmul.packing.size >= _FP16.size:
+        return [Launch(matmul, role)]
+    moved = matmul.matrices * matmul.outputs * matmul.inputs * (matmul.packing.size + _FP16.size)
+    return [Launch(GgmlStream(matmul.build, moved), "dequantize"), Launch(matmul._replace(packing=_FP16), role)]
 
 
 def _matmul(gemm: Gemm, role: str, site: _Site, tokens: int) -> GgmlMatmul:
@@ -138,21 +140,24 @@ def _matmul(gemm: Gemm, role: str, site: _Site, tokens: int) -> GgmlMatmul:
     return GgmlMatmul(site.build, gemm.m, gemm.n, gemm.k, packing, gemm.m <= _VECTOR_TOKENS, gemm.batch, gemm.batch)
 
 
-def _attention(loaded: LoadedModel, op: FusedAttention, build: Build, ubatch: int) -> Iterator[Launch]:
+def _attention(loaded: LoadedModel, op: FusedAttention, build: Build, sequences: Sequences) -> Iterator[Launch]:
     """All the queries of a pass, in a kernel for each ubatch."""
-    flash, decodes = loaded.settings.flash, op.q_len == 1
-    pairs = visible_pairs(op.q_len, op.kv_len, causal=True, window=op.window)
+    flash, ubatch = loaded.settings.flash, loaded.settings.ubatch
+    queries = min(ubatch, op.q_len)
+    if op.window and sequences.decodes and build.backend != "metal":
+        # A sliding layer's cache has room for a ubatch beside its window. Only Metal skips the masked cells.
+        pairs: float = sequences.kv_len(op.window + ubatch)
+    else:
+        pairs = visible_pairs(op.q_len, op.kv_len, causal=True, window=op.window)
     if not flash:
         # Plain matmuls skip nothing that is masked: the rest of the ubatch, and the padding of the cache.
-        pairs += op.q_len * max(min(ubatch, op.q_len), CELL_PADDING) / 2
+        pairs += op.q_len * max(queries, CELL_PADDING) / 2
     width = op.head_dim + (op.v_dim or op.head_dim)
-    keys = pairs / min(ubatch, op.q_len)
-    cache_bytes = op.batch * keys * op.kv_heads * (op.head_dim if op.shared_kv else width) * _FP16.size
-    calls = ceil(op.batch * op.q_len / ubatch)
-    scores = op.batch * op.heads * pairs
-    yield Launch(GgmlAttention(build, scores / calls, width, cache_bytes / calls, flash, decodes), "attention", calls)
+    cache_bytes = op.batch * pairs / queries * op.kv_heads * (op.head_dim if op.shared_kv else width) * _FP16.size
+    scores, calls = op.batch * op.heads * pairs, ceil(op.batch * op.q_len / ubatch)
+    kernel = GgmlAttention(build, scores / calls, width, cache_bytes / calls, flash, decodes=op.q_len == 1)
+    yield Launch(kernel, "attention", calls)
     if not flash:
-        # The softmax, the second matmul and a transpose are launched apart.
-        yield Launch(
-            GgmlStream(build, 8 * op.batch * op.q_len * op.heads * width / 2 / calls / 3), "attention", 3 * calls
-        )
+        # The softmax, the second matmul and a transpose are launched apart. Between them they move the output twice.
+        output_bytes = op.batch * op.q_len * op.heads * op.head_dim * _FP32.size
+        yield Launch(GgmlStream(build, 2 * output_bytes / (3 * calls)), "attention", 3 * calls)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from steptime.graph.engines.llama_cpp.mixes import layers_in_order
 from steptime.graph.engines.llama_cpp.settings import LoadSettings
-from steptime.graph.engines.llama_cpp.weights import GgufWeights, LayerWeights, TensorGroup, combined
+from steptime.graph.engines.llama_cpp.weights import GgufWeights, LayerTensors, TensorGroup, combined
 from steptime.graph.replica import Replica
 from steptime.graph.setup import FUSED_DECODER, PassSetup
 from steptime.spec.architecture import Architecture, Layer
@@ -20,7 +20,7 @@ SETUP = PassSetup(KERNELS, dtype="fp32", matmul="fp32", weight_dtype="fp32", kv_
 
 class PlacedLayer(NamedTuple):
     layer: Layer
-    weights: LayerWeights
+    weights: LayerTensors
     #: None for the CPU.
     gpu: int | None
     experts_on_gpu: bool

@@ -35,7 +35,7 @@ def combined(groups: Iterable[TensorGroup]) -> TensorGroup:
     return TensorGroup(*map(sum, zip(*groups, strict=True)))
 
 
-class LayerWeights(NamedTuple):
+class LayerTensors(NamedTuple):
     #: What every token passes through.
     dense: TensorGroup
     experts: TensorGroup
@@ -48,7 +48,7 @@ class LayerWeights(NamedTuple):
 
 
 class GgufWeights(NamedTuple):
-    layers: tuple[LayerWeights, ...]
+    layers: tuple[LayerTensors, ...]
     #: The tables that tokens are looked up in, which llama.cpp always leaves with the CPU.
     embedding_bytes: float
     head: TensorGroup
@@ -96,7 +96,7 @@ def _summed(tensors: tuple[GgufTensor, ...], depth: int) -> GgufWeights:
     def total(layer: int | None, part: str) -> TensorGroup:
         return combined(parts[layer, part])
 
-    layers = (LayerWeights(total(n, "dense"), total(n, "experts"), total(n, "other").bytes) for n in range(depth))
+    layers = (LayerTensors(total(n, "dense"), total(n, "experts"), total(n, "other").bytes) for n in range(depth))
     tied, size = not parts[None, "output"], sum(tensor.bytes for tensor in tensors)
     embedding_bytes = sum(total(None, part).bytes for part in ("token_embd", "dense", "other"))
     return GgufWeights(

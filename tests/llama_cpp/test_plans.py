@@ -1,0 +1,95 @@
+"""Plans for a personal machine, against a search of every set-up."""
+
+import shlex
+
+import pytest
+from gguf_files import Shape
+
+import steptime
+from steptime import Generate, SteptimeError
+
+ROOM_BYTES = 2**29
+
+
+def plan(model, device="rtx-3060", **options):
+    return steptime.plan(Generate(model=model, engine="llama.cpp"), device=device, **options)
+
+
+def has_room(case, **changes):
+    result = steptime.predict(case.replace(**changes))
+    return result.fits and result.reserved_memory_bytes + ROOM_BYTES <= steptime.devices(case.device)[0].usable_bytes
+
+
+def flag(found, name):
+    words = shlex.split(found.commands[0])
+    return words[words.index(name) + 1]
+
+
+def test_the_fewest_experts_are_moved_and_the_command_says_so():
+    found = plan("gpt-oss-20b", max_len=16384)
+    best = found.best.case
+    assert best.cpu_experts == min(count for count in range(25) if has_room(best, cpu_experts=count))
+    assert [flag(found, name) for name in ("-c", "-ngl", "--n-cpu-moe")] == ["16384", "25", str(best.cpu_experts)]
+    assert found.best.cost is None
+
+
+def test_a_dense_model_keeps_as_many_layers_as_fit():
+    best = plan("qwen3-32b").best.case
+    assert best.quantization == "q4_k_m"
+    assert best.gpu_layers == max(count for count in range(66) if has_room(best, gpu_layers=count))
+
+
+def test_n_cpu_moe_counts_the_cpus_own_layers_too():
+    found = plan("qwen3-30b-a3b", gpu_layers=41, quantization="q4_k_m")
+    assert int(flag(found, "--n-cpu-moe")) == 8 + found.best.case.cpu_experts
+
+
+def test_the_largest_file_that_the_gpu_holds_wins_and_its_context_is_the_longest():
+    best = plan("qwen3-14b").best
+    types = ("q8_0", "q6_k", "q5_k_m", "q4_k_m")
+    assert best.case.quantization == next(name for name in types if has_room(best.case, quantization=name))
+    longest = best.tags["longest_context"]
+    assert (has_room(best.case, max_len=longest), has_room(best.case, max_len=longest + 256)) == (True, False)
+
+
+def test_a_limit_gets_the_largest_file_that_meets_it_or_the_nearest_miss():
+    loose, tight, impossible = (plan("qwen3-32b", max_tpot=limit) for limit in ("10s", "150ms", "1ms"))
+    assert tight.best.tpot_ms <= 150
+    assert tight.best.file_bytes < loose.best.file_bytes
+    assert (impossible.best, impossible.binding) == (None, ("tpot_ms",))
+
+
+def test_ram_bounds_what_can_be_offloaded():
+    assert plan("gpt-oss-120b").binding == ("memory",)
+    assert plan("gpt-oss-120b", ram_gb=64).best.fits
+
+
+def test_a_price_gives_the_cost_of_a_million_tokens():
+    best = plan("qwen3-8b", price=0.36).best
+    assert best.cost == pytest.approx(0.0001 * best.total_ms / 1e3 / 128 * 1e6)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"device": None}, "name it with --device"), ({"budget": 1}, "needs a price"), ({"rate": 1}, "does not apply")],
+)
+def test_a_question_that_has_no_answer_is_refused(options, cause):
+    with pytest.raises(SteptimeError, match=cause):
+        plan("qwen3-8b", **options)
+
+
+@pytest.mark.parametrize("format", ["table", "markdown", "csv"])
+def test_a_files_plan_names_the_file(cli, tmp_path, format):
+    file = Shape().write(tmp_path / "my model.gguf")
+    outcome = cli(f"plan generate --device m4-10c --max-len 1024,2048 --format {format}", file)
+    assert (outcome.out + outcome.err).count(f"llama-server -m '{file}' -c") == 2
+
+
+def test_the_list_of_models_agrees_with_their_plans(cli):
+    names = ["qwen3-30b-a3b", "qwen3-14b", "llama-3.2-1b"]
+    rows = cli("models --device rtx-3060 --max-len 4096 --format json deepseek-v3", *reversed(names)).json
+    assert [row["model"] for row in rows] == names
+    for row in rows:
+        best = plan(row["model"], max_len=4096).best
+        assert (row["quantization"], row["tokens_per_s"]) == (best.case.quantization, best.tokens_per_s)
+    assert cli("models --max-len 4096").status == 2
