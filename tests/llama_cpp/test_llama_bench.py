@@ -103,7 +103,7 @@ def test_calibrating_on_offloaded_runs_finds_a_slow_hosts_speed(bench_file, tmp_
 STAND_IN = """
 import json, sys
 words = sys.argv[1:]
-if words == ["--list-devices"]:
+if words in (["--list-devices"], ["--help"]):
     sys.exit(print("Available devices:\\n" + {devices!r}))
 with open({log!r}, "a") as log:
     print(*words, file=log)

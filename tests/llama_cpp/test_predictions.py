@@ -45,9 +45,15 @@ def test_the_cache_is_allocated_whole_in_its_type():
 def test_offloading_moves_bytes_to_the_host_and_loses_none():
     def held(**fields):
         parts = memory("qwen3-30b-a3b", **fields)
-        return parts["weights"] + parts["kv_cache"], predict("qwen3-30b-a3b", **fields).host_memory_bytes
+        return parts["weights"] + parts["kv_cache"], predict("qwen3-30b-a3b", **fields).metrics["host_memory_bytes"]
 
-    places = [held(), held(cpu_experts=20), held(cpu_experts=48), held(gpu_layers=10, cpu_experts=9), held(gpu_layers=0)]
+    places = [
+        held(),
+        held(cpu_experts=20),
+        held(cpu_experts=48),
+        held(gpu_layers=10, cpu_experts=9),
+        held(gpu_layers=0),
+    ]
     on_gpu = [gpu for gpu, _ in places]
     assert on_gpu == sorted(on_gpu, reverse=True)
     assert on_gpu[-1] == 0
@@ -149,7 +155,9 @@ def test_another_engine_refuses_what_only_llama_cpp_has(fields):
 
 
 def test_each_remedy_fits(cli):
-    shown = cli("predict generate qwen3-30b-a3b --engine llama.cpp --device rtx-3060").out.partition("would fit with")[2]
+    shown = cli("predict generate qwen3-30b-a3b --engine llama.cpp --device rtx-3060").out.partition("would fit with")[
+        2
+    ]
     remedies = [line.split()[:2] for line in shown.splitlines() if line.startswith("--")]
     assert {"--cpu-experts", "--gpu-layers", "--quantization"} <= {flag for flag, _ in remedies}
     for flag, value in remedies:

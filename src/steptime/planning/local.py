@@ -41,11 +41,7 @@ def plan_local(request: PlanRequest) -> Plan:
         raise SteptimeError("this plans for a machine that you have; name it with --device (see `steptime devices`)")
     if "cost" in request.limits and not prices:
         raise SteptimeError("a budget needs a price; give --price, in dollars a GPU-hour")
-    types = (
-        list(dict.fromkeys(map(str, choices("quantization", fields["quantization"]))))
-        if "quantization" in fields
-        else []
-    )
+    types = [str(name) for name in choices("quantization", fields["quantization"])] if "quantization" in fields else []
     devices = {} if "device" in fields else {"device": list(prices)}
     check_size(request, ("quantization",), {"steps of offloading": _SETUPS_PER_FILE, "quantization": len(types) or 8})
     rest = {name: value for name, value in fields.items() if name != "quantization"}
@@ -64,11 +60,11 @@ def plan_local(request: PlanRequest) -> Plan:
         closest = min(fitting, key=lambda result: excess(result, request.limits))
         binding = tuple(name for name, limit in request.limits.items() if closest.metrics.get(name, 0) > limit)
         return replace(plan, binding=binding, closest=closest)
-    choices = [_with_context(result, request.profile) for result in _ranked(allowed, request.limits)]
-    best = choices[0].case
+    ranked = [_with_context(result, request.profile) for result in _ranked(allowed, request.limits)]
+    best = ranked[0].case
     assert isinstance(best, Generate)
     command = shlex.join(server_command(best, load_architecture(best.model).depth))
-    return replace(plan, choices=choices, commands=(command,))
+    return replace(plan, choices=ranked, commands=(command,))
 
 
 def best_setup(start: Generate, profile: Profile) -> Result | None:

@@ -37,8 +37,10 @@ def compute_values(model: Architecture, cells: CacheCells, *, flash: bool, with_
     first = layers[:_REPLAYED_LAYERS]
     graph = _GgmlGraph(model, cells, flash)
     hidden = graph.add(model.hidden)
-    for layer in (*first, *(layer for layer, _ in model.layers if layer not in first)):
+    *earlier, last = (*first, *(layer for layer, _ in model.layers if layer not in first))
+    for layer in earlier:
         hidden = graph.layer(layer, hidden)
+    hidden = graph.layer(last, hidden, is_last=True)
     if with_head:
         # The final norm's output is kept, in case embeddings are wanted.
         normed = graph.add(model.hidden, hidden, in_place=True)
@@ -55,6 +57,8 @@ class _GgmlGraph:
         self._masks: dict[int, tuple[int, ...]] = {}
         # Room for embeddings that are given in place of tokens.
         self._input(model.hidden)
+        # Positions and the cache's indices. Small as they are, they keep some tensors out of a gap.
+        self._input(5)
 
     def add(self, size: float, *sources: int, in_place: bool = False) -> int:
         self.nodes.append(_Node(size, sources, in_place))
@@ -64,7 +68,7 @@ class _GgmlGraph:
         self.inputs.append(self.add(size))
         return self.inputs[-1]
 
-    def layer(self, layer: Layer, residual: int) -> int:
+    def layer(self, layer: Layer, residual: int, *, is_last: bool = False) -> int:
         for block in filter(None, (layer.mixer, layer.feed_forward)):
             normed = self.add(self.hidden, residual)
             match block:
@@ -78,6 +82,9 @@ class _GgmlGraph:
                     output = self._mlp(block, normed)
                 case Experts():
                     output = self._experts(block, normed)
+            if is_last and block is layer.mixer:
+                # Only the rows that need logits go on, and the worst case is all of them.
+                output, residual = self.add(self.hidden, output), self.add(self.hidden, residual)
             residual = self.add(self.hidden, output, residual, in_place=True)
         return residual
 

@@ -63,7 +63,7 @@ def architecture_of(header: GgufHeader) -> Architecture:
     for tensor in header.tensors:
         by_layer[tensor.layer][tensor.name] = tensor
     outer = by_layer[None]
-    if "token_embd" not in outer or "output_norm" not in outer and "token_embd_norm" not in outer:
+    if "token_embd" not in outer or ("output_norm" not in outer and "token_embd_norm" not in outer):
         kind = header.fields.get("general.type", metadata.family or "unnamed")
         raise SteptimeError(
             f"this GGUF file ({kind}) holds no language model; give the model, not a projector or adapter"
