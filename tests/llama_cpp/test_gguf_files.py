@@ -42,7 +42,7 @@ def test_any_part_names_a_split_model_and_a_missing_part_is_named(tmp_path):
     assert len(parts) == 3
     assert [predict(part).peak_memory_bytes for part in parts] == [whole.peak_memory_bytes] * 3
     parts[1].unlink()
-    with pytest.raises(SteptimeError, match="cannot read .*00002-of-00003"):
+    with pytest.raises(SteptimeError, match=r"cannot read .*00002-of-00003"):
         predict(parts[0])
     with pytest.raises(SteptimeError, match="one part of a split model"):
         predict(parts[0].rename(tmp_path / "renamed.gguf"))
@@ -94,7 +94,7 @@ def test_what_contradicts_the_file_is_refused(tmp_path):
     file = Shape().write(tmp_path / "m.gguf")
     with pytest.raises(SteptimeError, match="is f16, not q4_k_m"):
         predict(file, quantization="q4_k_m")
-    with pytest.raises(SteptimeError, match="a GGUF file is for engine llama.cpp"):
+    with pytest.raises(SteptimeError, match=r"a GGUF file is for engine llama.cpp"):
         predict(file, engine="vllm")
     with pytest.raises(SteptimeError, match="No such file"):
         load_architecture(str(tmp_path / "absent.gguf"))

@@ -11,7 +11,7 @@ from steptime.formats.read import read_results
 
 RECORD = {
     "build_commit": "abc1234", "build_number": 7000, "cpu_info": "EPYC", "gpu_info": "NVIDIA GeForce RTX 3060",
-    "backends": "CUDA", "model_filename": "/m/Qwen3-30B-A3B-Q4_K_M.gguf", "model_type": "qwen3moe 30B.A3B Q4_K - Medium",
+    "backends": "CUDA", "model_filename": "/m/Qwen3-30B-A3B-Q4_K_M.gguf", "model_type": "qwen3moe 30B Q4_K - Medium",
     "model_size": 18_550_716_416, "model_n_params": 30_532_122_624, "n_batch": 2048, "n_ubatch": 512, "type_k": "f16",
     "type_v": "f16", "n_gpu_layers": 99, "n_cpu_moe": 30, "split_mode": "layer", "flash_attn": True, "n_prompt": 0,
     "n_gen": 128, "n_depth": 0, "avg_ts": 40.0,

@@ -150,7 +150,7 @@ def test_what_llama_cpp_cannot_do_is_refused(fields, cause):
 
 @pytest.mark.parametrize("fields", [{"quantization": "q4_k_m"}, {"kv_dtype": "q8_0"}, {"gpu_layers": 0}])
 def test_another_engine_refuses_what_only_llama_cpp_has(fields):
-    with pytest.raises(SteptimeError, match="is for engine llama.cpp, not vllm"):
+    with pytest.raises(SteptimeError, match=r"is for engine llama.cpp, not vllm"):
         Generate(model="qwen3-8b", **fields)
 
 

@@ -133,6 +133,7 @@ def _notes(plan: Plan) -> Iterator[str]:
     shown = plan.best or plan.closest
     assert shown is not None
     case = _case(shown)
-    yield f"Times are for {case.batch} x {case.prompt:,} tokens of prompt and {case.new_tokens:,} new ones, on {case.backend}."
+    requests = "one request" if case.batch == 1 else f"{case.batch} requests together"
+    yield f"Times are for {requests}, with {case.prompt:,} tokens in and {case.new_tokens:,} out, on {case.backend}."
     yield from plan.notes
     yield f"Rests on: {shown.basis}"

@@ -33,7 +33,8 @@ _ATTENTION_OUTPUTS = {
 }  # fmt: skip
 # With exactly 8 experts attention is a small part of the model, so these types of file give it more bits.
 _WIDENED_FOR_8_EXPERTS = (
-    *_TWO_BITS, "q2_k", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m", "q3_k_s", "q3_k_m", "iq4_nl", "iq4_xs", "q4_k_s", "q4_k_m",
+    *_TWO_BITS, "q2_k", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m", "q3_k_s", "q3_k_m", "iq4_nl", "iq4_xs", "q4_k_s",
+    "q4_k_m",
 )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ def _assumptions(case: Generate, loaded: LoadedModel, taken: Allocations) -> Ite
     yield f"The KV cache is {settings.cache_type}, allocated whole for {cells}: {taken.cache_bytes / GIB:,.2f} GiB."
     yield f"The activations are llama.cpp's compute buffer, for {settings.ubatch:,} tokens at a time (ubatch)."
     if settings.build.backend != "cpu" and (loaded.cpu_layers or settings.cpu_experts):
-        yield f"Of {depth} layers, the CPU holds {loaded.cpu_layers} whole and the experts of {settings.cpu_experts} more."
+        yield f"The CPU holds {loaded.cpu_layers} of {depth} layers, and the experts of {settings.cpu_experts} more."
     if loaded.gpus_in_use > 1:
         yield "The GPUs share the layers and decode in turn, so they add memory but no decoding speed."
     if settings.cache_type not in ("f16", "bf16"):
@@ -38,7 +38,7 @@ def _warnings(case: Generate, loaded: LoadedModel, taken: Allocations) -> Iterat
         yield "llama.cpp joins machines through RPC, whose network time is not counted."
     if (loaded.cpu_layers or settings.cpu_experts) and device.type != "cpu" and not device.unified_memory:
         if not case.ram_gbps:
-            yield "The CPU's part runs at the speed of the host's RAM: two channels of DDR5, unless ram_gbps or a calibration says."
+            yield "Uncalibrated, the CPU's part assumes two channels of DDR5; DDR4 is half as fast. Set ram_gbps."
         if not host_ram_gb(case, loaded):
             needed = taken.host_bytes or sum(taken.fullest.values())
             yield f"The host needs {needed / GIB:,.1f} GiB of free RAM, which is checked only against ram_gb."
