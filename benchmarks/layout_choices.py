@@ -8,23 +8,27 @@ import argparse
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import steptime
 from steptime.calibration.fit import fit_profile
 from steptime.formats.read import read_results
+from steptime.prediction.memory import is_narrow_fit
 from steptime.spec.result import Result
 
 Pair = tuple[Result, Result]
 
 
 def predicted_fastest(pairs: list[Pair]) -> Result:
-    return max(pairs, key=lambda pair: (pair[1].fits, pair[1].tokens_per_s))[0]
+    """Where some may not fit, as `plan` ranks them: one that barely fits comes after all that have room."""
+    if all(run.tokens_per_s for run, _ in pairs):
+        return max(pairs, key=lambda pair: pair[1].tokens_per_s)[0]
+    return max(pairs, key=lambda pair: (pair[1].fits, not is_narrow_fit(pair[1]), pair[1].tokens_per_s))[0]
 
 
 def least_model_parallel(pairs: list[Pair]) -> Result:
-    """Of those that really fitted; among equals, the largest micro-batch and then the least pipelining."""
-    cases = ((run, run.case) for run, _ in pairs if run.tokens_per_s)
+    """Among equals, the largest micro-batch and then the least pipelining."""
+    cases = ((run, run.case) for run, _ in pairs)
     return min(cases, key=lambda item: (-item[1].data_parallel, -item[1].batch, item[1].pipeline_parallel))[0]
 
 
@@ -42,15 +46,15 @@ def main() -> None:
                 groups[model, pair[0].case.gpus].append(pair)
     contested = [pairs for pairs in groups.values() if sum(bool(run.tokens_per_s) for run, _ in pairs) > 1]
     print(f"{len(contested)} pairs of a model and a GPU count have two or more layouts that ran.\n")
-    print("| rule | mean share of the best throughput | worst |\n|---|--:|--:|")
-    for name, rule in (
-        ("steptime's first", predicted_fastest),
-        ("least model parallelism that fits", least_model_parallel),
+    print("| rule | chooses among | mean share of the best throughput | median | worst |\n|---|---|--:|--:|--:|")
+    finished = [[pair for pair in pairs if pair[0].tokens_per_s] for pairs in contested]
+    for name, rule, among, options in (
+        ("steptime's first", predicted_fastest, "runs that finished", finished),
+        ("least model parallelism that fits", least_model_parallel, "runs that finished", finished),
+        ("steptime's first", predicted_fastest, "all runs", contested),
     ):
-        shares = [
-            (rule(pairs).tokens_per_s or 0) / max(run.tokens_per_s or 0 for run, _ in pairs) for pairs in contested
-        ]
-        print(f"| {name} | {mean(shares):.1%} | {min(shares):.0%} |")
+        shares = [(rule(pairs).tokens_per_s or 0) / max(run.tokens_per_s or 0 for run, _ in pairs) for pairs in options]
+        print(f"| {name} | {among} | {mean(shares):.1%} | {median(shares):.0%} | {min(shares):.0%} |")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def every_layout(gpus, global_batch):
 def test_the_winner_is_as_fast_as_any_roomy_layout_of_a_whole_grid():
     best = plan(JOB, gpus=64, global_batch=256, price=2).best
     answers = predict_cases(every_layout(64, 256))
-    roomy = [answer.hours for answer in answers if answer.fits and answer.reserved_memory_bytes < 0.95 * 79.6 * 2**30]
+    roomy = [answer.hours for answer in answers if answer.fits and "narrowly" not in " ".join(answer.warnings)]
     assert best.fits
     assert best.hours <= 1.01 * min(roomy)
     assert best.case.batch * best.case.accumulation * best.case.data_parallel == 256

@@ -13,7 +13,7 @@ from math import ceil, inf, log2
 from steptime.graph.engines import train_engine
 from steptime.graph.flops import matmul_params
 from steptime.graph.storage import weights_in
-from steptime.planning.frontier import Search, headroom
+from steptime.planning.frontier import Search
 from steptime.planning.layouts import ParallelLayout, layouts_of
 from steptime.planning.plan import Plan
 from steptime.planning.request import PlanRequest
@@ -21,7 +21,7 @@ from steptime.planning.space import axis, check_size, given_size_cap, searched_f
 from steptime.planning.training import with_job_size, with_plan_tags
 from steptime.planning.training_grid import MAX_GPUS
 from steptime.prediction.job import Job, prepare
-from steptime.prediction.memory import verdict
+from steptime.prediction.memory import is_narrow_fit, verdict
 from steptime.prediction.predictor import predict_jobs
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Experts
@@ -38,7 +38,6 @@ SEARCHED = ("gpus", *LAYOUT_FIELDS, "batch", "accumulation", "checkpointing")
 DEFAULT_STEP_TOKENS = 2**22
 _MICRO_BATCHES = (1, 2, 4, 8)
 _FINALISTS = 6
-_LEAST_HEADROOM = 0.05
 # Devices are ruled out as if they reached this share of their peak, or a third more than the best layout so far.
 _LEAST_MFU_BOUND, _MFU_ALLOWANCE = 0.2, 4 / 3
 # With no deadline, the first count that fits is shown with this many doublings of it.
@@ -123,7 +122,7 @@ def _search_size(start: Train, gpus: int, nodes: int | None, search: Search, req
     variants = (layout for layout in possible if layout._replace(virtual_stages=1) in finalists)
     results += trial(layout for layout in variants if layout not in splits.values())
     # One that barely fits is no advice while another has room.
-    search.add([result for result in results if headroom(result) > _LEAST_HEADROOM] or results)
+    search.add([result for result in results if not is_narrow_fit(result)] or results)
     return any(map(search.is_fast_enough, results))
 
 

@@ -2,6 +2,7 @@
 
 from steptime.graph.verdict import Verdict
 from steptime.prediction.job import Job
+from steptime.spec.result import Result
 
 GIB = 2**30
 # What a torch process takes before any tensor: the CUDA context, loaded kernels, workspaces and the driver's own.
@@ -41,3 +42,7 @@ def verdict(job: Job) -> Verdict:
         return Verdict(True, "", (_TIGHT,) if narrow else (), metrics, overhead, narrow)
     message = f"needs {reserved / GIB:,.1f} GiB {memory.moment}; {device.name} has {device.memory_bytes / GIB:.1f} GiB"
     return Verdict(False, message, (), metrics, overhead)
+
+
+def is_narrow_fit(result: Result) -> bool:
+    return _TIGHT in result.warnings

@@ -19,7 +19,7 @@ _BUDGETED_LOGITS, _BUDGETED_MULTIPLE = 4 * 2**30 / 16, 4
 # torchtune's CEWithChunkedOutputLoss, which Axolotl copies, widens an eighth of the logits at a time.
 _SPLITS = 8
 #: Those that hold all the logits at once.
-WHOLE_LOSSES = ("plain", "in_place", "split")
+WHOLE_LOSSES = ("plain", "in_place", "shifted", "split")
 # These make their gradients in the forward pass, and those compute the logits again in the backward pass.
 _EARLY_GRADIENTS, _RECOMPUTED = ("fused", "budgeted"), ("chunked", "tiled")
 # Elementwise kernels between the LM head and the loss: a division, or a division, tanh and product.
@@ -34,7 +34,7 @@ class LogitBytes(NamedTuple):
 
 
 class LossPass(NamedTuple):
-    #: plain, in_place, split, chunked, tiled, fused or budgeted.
+    #: plain, in_place, shifted, split, chunked, tiled, fused or budgeted.
     kind: str
     model: Architecture
     #: The kernels for one chunk.
@@ -105,6 +105,15 @@ def _trace_cross_entropy(tape: Tape, model: Architecture, kind: str) -> LogitByt
         # Chunks overlap by one, so two are live.
         tape.forward.streams("loss", vocab, KernelRow("read twice, write the gradient", 2 * size, size, "reduction"))
         return LogitBytes(2 * size, 2 * size)
+    if kind == "shifted":
+        # nanotron's sharded_cross_entropy is the next one with each operator apart, and subtracts into a second copy.
+        copies = (KernelRow("widen", size, 4, "strided"), KernelRow("subtract the maximum; divide", 4, 4, "strided", 2))
+        tape.forward.streams("loss", vocab, *copies, KernelRow("maximum; sum", 4, access="reduction", calls=2))
+        tape.forward.streams("loss", vocab, KernelRow("exponentiate", 4, 4))
+        tape.backward.streams(
+            "loss", vocab, KernelRow("scale", 4, 4, "strided"), KernelRow("narrow", 4, size, "strided")
+        )
+        return LogitBytes(size + 2 * 4, size + 4)
     if kind == "in_place":
         # Megatron's vocab_parallel_cross_entropy turns one fp32 copy into the softmax, and then into the gradient.
         widen = KernelRow("widen and subtract the maximum", size, 4)

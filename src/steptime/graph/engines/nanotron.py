@@ -72,7 +72,7 @@ class Nanotron(PretrainingEngine):
         )
 
     def loss(self, case: Train) -> str:
-        return "in_place"
+        return "shifted"
 
     def recompute(self, case: Train) -> Recompute:
         return "whole" if case.checkpointing else "none"
