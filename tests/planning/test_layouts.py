@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from steptime import SteptimeError, Train, plan, predict_cases
+from steptime import SteptimeError, Train, plan, predict_cases, remedies
 
 JOB = Train(model="llama-3.1-70b", engine="megatron", device="h100-sxm", seq=4096, tokens=10**11)
 
@@ -68,3 +68,18 @@ def test_sizes_that_cannot_divide_the_gpus_are_refused():
 def test_a_model_too_large_for_the_gpus_says_so():
     found = plan(JOB.replace(model="llama-3.1-405b"), gpus=8, price=2)
     assert (found.best, found.binding) == (None, ("memory",))
+
+
+@pytest.mark.parametrize("engine", ["megatron", "nanotron"])
+def test_a_remedy_widens_the_replicas_and_keeps_the_steps_samples(engine):
+    case = Train(model="llama-3.1-70b", engine=engine, device="h100-sxm", gpus=128, seq=4096, batch=2, accumulation=4)
+    remedy = remedies(case)[0].result
+    assert remedy.fits
+    assert remedy.case.gpus == 128
+    assert remedy.case.tensor_parallel > 1
+    assert remedy.case.batch * remedy.case.accumulation * remedy.case.data_parallel == 2 * 4 * 128
+
+
+def test_a_remedy_splits_a_sequence_that_no_gpu_can_hold():
+    case = Train(model="qwen3-8b", device="h100-sxm", gpus=16, seq=262144, checkpointing=True, loss="fused")
+    assert remedies(case)[0].changes.keys() == {"context_parallel", "accumulation"}

@@ -7,9 +7,12 @@ from typing import Any
 from steptime.graph.engines import generate_engine
 from steptime.graph.shard import splits_over
 from steptime.graph.workloads.generate import replica_of
-from steptime.prediction.job import Job
+from steptime.prediction.job import Job, prepare
+from steptime.prediction.layout_remedies import keeping_samples, wider_layouts
 from steptime.spec.case import Case, Generate, Serve, Train
 from steptime.spec.device import load_device
+from steptime.spec.engines import TRAIN_ENGINES
+from steptime.spec.errors import SteptimeError
 
 Change = dict[str, Any]
 #: Settings of one thing, from the mildest to the strongest.
@@ -17,14 +20,14 @@ Knob = list[Change]
 
 MOST_REMEDIES = 5
 MOST_CHANGES = 2
-MOST_GPUS = 1024
+MOST_GPUS = 16_384
 
 
 def find_remedies(job: Job, fits: Callable[[Case, Change], bool]) -> list[Change]:
     """Sets of changes with nothing to spare. Those that leave the job's result and hardware alone come first."""
     case = job.case
     if isinstance(case, Train):
-        groups = _free_train_knobs(job, case), _costly_train_knobs(job, case)
+        groups = _runnable(case, _free_train_knobs(job, case)), _runnable(case, _costly_train_knobs(job, case))
     elif isinstance(case, Generate):
         groups = _free_generate_knobs(case), _costly_generate_knobs(job, case)
     elif isinstance(case, Serve):
@@ -53,7 +56,8 @@ def _mildest(case: Case, knobs: Sequence[Knob], fits: Callable[[Case, Change], b
     """Turn every knob fully, then turn each back as far as the case still fits, the most drastic first."""
 
     def merged(settings: Sequence[Change]) -> Change:
-        return {name: value for setting in settings for name, value in setting.items()}
+        change = {name: value for setting in settings for name, value in setting.items()}
+        return keeping_samples(case, change) if isinstance(case, Train) else change
 
     chosen = [knob[-1] for knob in knobs]
     if not fits(case, merged(chosen)):
@@ -62,6 +66,22 @@ def _mildest(case: Case, knobs: Sequence[Knob], fits: Callable[[Case, Change], b
         trials = ([*chosen[:index], setting, *chosen[index + 1 :]] for setting in ({}, *knob))
         chosen = next(trial for trial in trials if fits(case, merged(trial)))
     return merged(chosen)
+
+
+def _runnable(case: Train, knobs: Iterator[Knob]) -> Iterator[Knob]:
+    """Without the strongest settings that the engine refuses, since one of those would hide every other remedy."""
+    for knob in knobs:
+        while knob and not _runs(case, keeping_samples(case, knob[-1])):
+            knob.pop()
+        yield knob
+
+
+def _runs(case: Train, change: Change) -> bool:
+    try:
+        prepare(case.replace(**change))
+    except SteptimeError:
+        return False
+    return True
 
 
 def _free_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
@@ -73,11 +93,11 @@ def _free_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
     )
     yield [{"sync_each_batch": True}] * (case.sharding == "fsdp" and case.gpus > 1 and case.accumulation > 1)
     yield [{"loss": "chunked"}] * (case.loss == "plain")
-    # The same samples make a step, so training is unchanged.
-    sizes = [size for size in range(min(case.batch // 2, 64), 0, -1) if case.batch % size == 0]
-    yield [{"batch": size, "accumulation": case.accumulation * case.batch // size} for size in sizes]
-    yield [{"checkpointing": True}] * (not case.checkpointing)
-    yield [{"sharding": mode} for mode in ("fsdp", "zero3") if case.gpus > 1 and case.sharding not in (mode, "zero3")]
+    yield [{"batch": size} for size in range(min(case.batch // 2, 64), 0, -1) if case.batch % size == 0]
+    yield [{"checkpointing": True}] * (case.checkpointing is not True)
+    if case.gpus > 1 and not TRAIN_ENGINES[case.engine].is_large_scale:
+        yield [{"sharding": mode} for mode in ("fsdp", "zero3") if case.sharding not in (mode, "zero3")]
+    yield wider_layouts(job, case)
 
 
 def _costly_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
