@@ -30,6 +30,8 @@ _RATES = ("tokens_per_s", "requests_per_s")
 _TIMES = {name: mean for mean in LATENCIES for name in (mean, *(percentile_metric(mean, p) for p in PERCENTILES))}
 _METRICS = (*_TIMES, *_RATES)
 _LOAD_STEP = 2 ** (1 / 6)
+_KEPT_JOBS = 4096
+_known: dict[tuple[object, ...], tuple[Simulated, RequestPath]] = {}
 
 
 class ServeJob(NamedTuple):
@@ -47,8 +49,14 @@ def prepare_serve(case: Serve, device: Device) -> ServeJob:
     job = prepare(case, device)
     assert isinstance(job.case, Serve)
     constants = _priors().constants(job.device, None)
-    simulated = simulate_job(job, constants)
-    return ServeJob(job.case, job.device, job.architecture, simulated, request_path(simulated, constants), constants)
+    # Held-out fits meet the same rows many times. A trace's file may change in between.
+    key = (case.model_copy(update={"host": None}), job.device, job.architecture)
+    if case.trace or key not in _known:
+        if len(_known) >= _KEPT_JOBS:
+            _known.clear()
+        simulated = simulate_job(job, constants)
+        _known[key] = simulated, request_path(simulated, constants)
+    return ServeJob(job.case, job.device, job.architecture, *_known[key], constants)
 
 
 @cache
