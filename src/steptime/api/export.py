@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from steptime.formats.cells import FLAGS
 from steptime.formats.columns import is_known
-from steptime.formats.importing import catalogue_name
 from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.fields import choices
+from steptime.spec.other_names import catalogue_name
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Cell, Result
 from steptime.store import Store

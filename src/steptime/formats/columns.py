@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from steptime.formats.setting_columns import is_setting, parallel_axis
+from steptime.formats.setting_columns import is_setting
 from steptime.formats.table import Table
 from steptime.spec.case import FIELD_NAMES
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS, PERCENTILES, SUMMARY_SUFFIXES, base_metric
+from steptime.spec.other_names import parallel_axis
 from steptime.spec.result import NOT_FINITE_TAG, PROVENANCE
 
 VERSION_SUFFIX = "_version"

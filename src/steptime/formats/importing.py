@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from statistics import fmean, median, stdev
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from steptime.formats.table import AmbiguousCellError, Row
 from steptime.spec.case import CASE_TYPES, BaseCase, Case
-from steptime.spec.device import LOCAL, load_device
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import TIMINGS, base_metric
+from steptime.spec.other_names import catalogue_name
 from steptime.spec.result import Cell, Result
 
 Item = TypeVar("Item")
@@ -149,15 +148,6 @@ def check_possible(result: Result) -> None:
             raise SteptimeError(f"mfu is {metrics['mfu']:g}, but it is a share of 1; write 45% or 0.45")
         if not metrics and result.status == "ok" and result.fits is None:
             raise BrokenRunError("it holds no measurement")
-
-
-@lru_cache(maxsize=256)
-def catalogue_name(device: str) -> str:
-    """The catalogue's name for what a driver calls `device`. An unknown device keeps the name that it came with."""
-    with suppress(SteptimeError):
-        if device != LOCAL and not device.lower().endswith(".toml"):
-            return load_device(device).name
-    return device
 
 
 @cache

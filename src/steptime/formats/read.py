@@ -8,7 +8,7 @@ from typing import Protocol
 from steptime.formats import columns, contract
 from steptime.formats.cases import check_defaults
 from steptime.formats.cells import keyword
-from steptime.formats.importing import Importing, Skipped, catalogue_name
+from steptime.formats.importing import Importing, Skipped
 from steptime.formats.table import Table
 from steptime.formats.table_file import read_tables
 from steptime.formats.tools import (
@@ -29,6 +29,7 @@ from steptime.formats.tools import (
 )
 from steptime.spec.device import load_device
 from steptime.spec.errors import SteptimeError
+from steptime.spec.other_names import catalogue_name
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result
 from steptime.store import Store, is_database

@@ -3,30 +3,13 @@
 Kept as a mere tag, such a column would give the answer for another case. So it is understood, or it is an error.
 """
 
-import re
 from collections.abc import Collection, Iterable
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 from steptime.formats.table import Row
 from steptime.spec.errors import SteptimeError
-
-_AXES = {
-    "tensor_parallel": ("tp", "tensor"),
-    "pipeline_parallel": ("pp", "pipeline", "pipe"),
-    "context_parallel": ("cp", "context"),
-    "expert_parallel": ("ep", "expert"),
-    "data_parallel": ("dp", "data"),
-}
-_PARALLEL = r"_?(model_)?parallel(ism)?(_(size|degree))?"
-_DEGREE = r"(_?(size|degree|stages|world_size))?"
-# `context`, `data_size` and the like mean other things, so the long names need the word parallel.
-_AXIS_NAMES = {
-    axis: re.compile(rf"(num_|moe_|attention_|attn_)?({short}{_DEGREE}|({'|'.join((short, *long))}){_PARALLEL})")
-    for axis, (short, *long) in _AXES.items()
-}
-_PIPELINE_NAMES = re.compile(r"(num_)?pipeline_(size|degree|stages|depth)")
+from steptime.spec.other_names import AXES, parallel_axis
 
 #: By the field that states the same thing, whether or not every kind has it. Their values need not be ours.
 _OTHER_SETTINGS = {
@@ -57,15 +40,7 @@ _OTHER_SETTINGS = {
 _FIELD_OF = {column: field for field, columns in _OTHER_SETTINGS.items() for column in columns}
 _OFF = frozenset(("false", "no", "off", "none", "nan", "0", "0.0"))
 # For these, a count of 1 is the plain case too.
-_OFF_AT_ONE = frozenset((*_AXES, "virtual_stages", "gpus", "parallelism", "beam search"))
-
-
-@lru_cache(maxsize=1024)
-def parallel_axis(column: str) -> str | None:
-    """The field that a column such as `tp_size` or `pipeline_model_parallel_size` stands for."""
-    if _PIPELINE_NAMES.fullmatch(column):
-        return "pipeline_parallel"
-    return next((axis for axis, names in _AXIS_NAMES.items() if names.fullmatch(column)), None)
+_OFF_AT_ONE = frozenset((*AXES, "virtual_stages", "gpus", "parallelism", "beam search"))
 
 
 def is_setting(column: str) -> bool:

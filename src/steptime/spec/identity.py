@@ -1,5 +1,6 @@
 """Describes a case in a way that stays the same when a release adds a field with a default."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,18 +24,25 @@ class CaseIdentity(NamedTuple):
     added: dict[str, Any]
 
 
-def identity_of(case: Case, effective: dict[str, Any] | None = None) -> CaseIdentity:
-    """`effective` is `case.effective()`, for a caller that has it already."""
-    original = dict(effective or case.effective())
+def identity_of(case: Case) -> CaseIdentity:
+    original = case.effective()
     added = {}
-    for name, default in _later_defaults(type(case)).items():
+    for name, default in later_defaults(type(case)).items():
         if (value := original.pop(name, default)) != default:
             added[name] = value
     return CaseIdentity(original, added)
 
 
+def shape_of(case: Case) -> Hashable:
+    """Equal for cases whose `effective()` differs only in the values that they were given. It is far quicker."""
+    given, values = frozenset(case.model_fields_set), case.__dict__
+    unset = [name for name in given if values[name] is None]
+    return type(case), given, frozenset(case._idle_fields()), case.node_count, *unset
+
+
 @cache
-def _later_defaults(case_type: type[Case]) -> dict[str, Any]:
+def later_defaults(case_type: type[Case]) -> dict[str, Any]:
+    """The fields added since the first release, with their defaults."""
     declared = case_type.model_fields
     original = {*_COMMON.split(), *_ORIGINAL_FIELDS.get(declared["kind"].default, "").split()}
     return {name: field.default for name, field in declared.items() if name not in original}

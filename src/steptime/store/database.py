@@ -9,6 +9,7 @@ from steptime.spec.errors import SteptimeError
 
 APPLICATION_ID = int.from_bytes(b"STPT")
 LOCK_WAIT_S = 60.0
+_WRITE_CACHE_KIB = 32_768
 
 # Entry n takes a store from version n to n + 1. A released entry never changes.
 MIGRATIONS = (
@@ -74,6 +75,8 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
     except OSError as error:
         raise SteptimeError(f"cannot make the folder of the store {path}: {error.strerror}; {_ELSEWHERE}") from None
     with _connection(path, "rwc") as connection:
+        # An import's digests fall all over their indexes, which the default cache of 2 MB would keep rereading.
+        connection.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
         connection.execute("BEGIN IMMEDIATE")
         for migration in MIGRATIONS[_version(connection, path) :]:
             for statement in migration:

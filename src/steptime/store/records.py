@@ -1,45 +1,46 @@
 """Turns results into the text that the store holds, and back."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import starmap
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from steptime.spec.case import CASE_TYPES, Case
-from steptime.spec.identity import identity_of
+from steptime.spec.metrics import base_metric
+from steptime.spec.other_names import parallel_axis
 from steptime.spec.result import Result
+from steptime.store.case_text import CaseText, case_text, to_json
 
 _DETAILS = ("metrics", "fits", "message", "warnings", "basis", "samples", "versions", "tags")
+_details_of = attrgetter(*_DETAILS)
 _CACHED_CASES = 4096
-# numpy's scalars and arrays both have `tolist`.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=lambda value: value.tolist()).encode
+# Those of release 0.1.0.
+_ORIGINAL_METRICS = (
+    *("time_us", "step_ms", "tokens_per_s", "ttft_ms", "tpot_ms", "total_ms", "hours", "cost", "params", "mfu"),
+    *("gbps", "gflops", "roofline_share", "checks_passed", "checks", "peak_memory_bytes", "reserved_memory_bytes"),
+    *("host_memory_bytes", "kv_tokens", "max_concurrency", "compile_ms", "perplexity", "perplexity_change", "energy_j"),
+)
 
 
 class Record(NamedTuple):
     case: str
+    device: str | None
     #: A digest of what was measured and how it came out, the same after an export and an import.
     outcome: bytes
     #: The digest that the first release made, which left `added_fields` out. With none, the two are equal.
     original_outcome: bytes
     added_fields: tuple[str, ...]
+    #: Its metrics, and its tags that set an axis of parallelism, that were mere tags to the first release.
+    former_tags: tuple[str, ...]
     source: str
     status: str
     run: str | None
     commit: str | None
     timestamp: str | None
     details: str
-
-
-class _EncodedCase(NamedTuple):
-    #: Held so that its id is not reused.
-    case: Case
-    stored: str
-    #: These two are the same whichever fields were left to their defaults.
-    original: str
-    added: str
-    added_fields: tuple[str, ...]
 
 
 def digest(content: bytes) -> bytes:
@@ -51,62 +52,51 @@ def fingerprint(outcome: bytes, origin: str | None) -> bytes:
     return digest(outcome + ascii(origin).encode())
 
 
+def original_outcome(case: str, metrics: Mapping[str, float], result: Result | Record) -> bytes:
+    """`case` is `CaseText.original`."""
+    figures = sorted(zip(metrics, map(float, metrics.values()), strict=True))
+    return digest((case + ascii((figures, result.source, result.status, result.commit))).encode())
+
+
 def encode(results: Iterable[Result]) -> list[Record]:
     records = []
-    # Readers give equal rows one case object.
-    cases: dict[int, _EncodedCase] = {}
+    # Readers give equal rows one case object. Holding it here keeps its id from being reused.
+    cases: dict[int, tuple[Case, CaseText]] = {}
     for result in results:
-        if id(result.case) not in cases:
+        case = result.case
+        if id(case) not in cases:
             if len(cases) > _CACHED_CASES:
                 cases.clear()
-            cases[id(result.case)] = _encode_case(result.case)
-        case = cases[id(result.case)]
-        metrics = sorted(zip(result.metrics, map(float, result.metrics.values()), strict=True))
-        original = digest((case.original + ascii((metrics, result.source, result.status, result.commit))).encode())
-        details = _to_json({name: value for name in _DETAILS if (value := getattr(result, name)) or value is False})
+            cases[id(case)] = case, case_text(case)
+        text = cases[id(case)][1]
+        original = original_outcome(text.original, result.metrics, result)
+        values = _details_of(result)
+        details = dict(compress(zip(_DETAILS, values, strict=True), values))
+        if result.fits is False:
+            details["fits"] = False
         records.append(
             Record(
-                case=case.stored,
-                outcome=digest(original + case.added.encode()) if case.added_fields else original,
+                case=text.stored,
+                device=case.device,
+                outcome=digest(original + text.added.encode()) if text.added_fields else original,
                 original_outcome=original,
-                added_fields=case.added_fields,
+                added_fields=text.added_fields,
+                former_tags=_former_tags(tuple(result.metrics), tuple(result.tags)),
                 source=result.source,
                 status=result.status,
                 run=result.run,
                 commit=result.commit,
                 timestamp=result.timestamp,
-                details=details,
+                details=to_json(details),
             )
         )
     return records
 
 
-def _encode_case(case: Case) -> _EncodedCase:
-    # Defaults are written down too, so that a case keeps its meaning if a later release changes one.
-    defaults = case.effective()
-    identity = identity_of(case, defaults)
-    given = {name: getattr(case, name) for name in sorted(case.model_fields_set)}
-    for name in given:
-        defaults.pop(name, None)
-    return _EncodedCase(
-        case,
-        stored=f'{{"given":{_to_json(given)},"defaults":{_defaults_json(tuple(defaults), *defaults.values())}}}',
-        original=f"[{','.join(starmap(_item_json, sorted(identity.original.items())))}]",
-        added=_to_json(sorted(identity.added.items())) if identity.added else "",
-        added_fields=tuple(identity.added),
-    )
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _item_json(name: str, value: object) -> str:
-    """The cases of one table repeat most of their values."""
-    return _to_json((name, value))
-
-
-@lru_cache(maxsize=256, typed=True)
-def _defaults_json(names: tuple[str, ...], *values: object) -> str:
-    """The cases of one table mostly leave the same fields to their defaults."""
-    return _to_json(dict(zip(names, values, strict=True)))
+@lru_cache(maxsize=256)
+def _former_tags(metrics: tuple[str, ...], tags: tuple[str, ...]) -> tuple[str, ...]:
+    later = (name for name in metrics if base_metric(name) not in (None, *_ORIGINAL_METRICS))
+    return (*later, *filter(parallel_axis, tags))
 
 
 def decode_case(text: str, engine_version: str | None) -> Case:

@@ -12,7 +12,7 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike, home, user_path
 from steptime.spec.result import Result, Source
 from steptime.store import database
-from steptime.store.duplicates import earlier_import, file_digest, unstored
+from steptime.store.duplicates import Duplicates, file_digest
 from steptime.store.earlier_forms import without_earlier_forms
 from steptime.store.records import Record, decode_case, decode_details, encode, fingerprint
 
@@ -66,9 +66,10 @@ class Store:
             records = without_earlier_forms(connection, offered)
             anonymous = [record for record in records if not (record.run or record.timestamp)]
             whole = file_digest(record.outcome for record in anonymous)
-            earlier = earlier_import(connection, anonymous, name, whole)
+            duplicates = Duplicates(connection)
+            earlier = duplicates.earlier_import(anonymous, name, whole)
             named = (record for record in records if record.run or record.timestamp)
-            new_ids = set(map(id, chain(earlier.missing, unstored(connection, named))))
+            new_ids = set(map(id, chain(earlier.missing, duplicates.unstored(named))))
             new = [record for record in records if id(record) in new_ids]
             run = None
             if any(record.run is None for record in new):
@@ -106,7 +107,7 @@ class Store:
 
 
 def _insert(connection: sqlite3.Connection, records: Sequence[Record], default_run: str | None) -> None:
-    case_ids = {case: _case_id(connection, case) for case in dict.fromkeys(record.case for record in records)}
+    case_ids = _case_ids(connection, dict.fromkeys(record.case for record in records))
 
     def rows() -> Iterator[tuple[object, ...]]:
         for record in records:
@@ -122,11 +123,18 @@ def _insert(connection: sqlite3.Connection, records: Sequence[Record], default_r
     connection.executemany("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
 
 
-def _case_id(connection: sqlite3.Connection, fields: str) -> int | None:
-    key = (zlib.crc32(fields.encode()), fields)
-    if found := connection.execute("SELECT id FROM cases WHERE digest = ? AND fields = ?", key).fetchone():
-        return int(found[0])
-    return connection.execute("INSERT INTO cases VALUES (NULL, ?, ?)", key).lastrowid
+def _case_ids(connection: sqlite3.Connection, cases: Iterable[str]) -> dict[str, int]:
+    """Stores those of `cases` that are new, all in one statement."""
+    (last_id,) = connection.execute("SELECT coalesce(max(id), 0) FROM cases").fetchone()
+    ids, new = {}, []
+    for fields in cases:
+        key = (zlib.crc32(fields.encode()), fields)
+        found = last_id and connection.execute("SELECT id FROM cases WHERE digest = ? AND fields = ?", key).fetchone()
+        ids[fields] = found[0] if found else last_id + len(new) + 1
+        if not found:
+            new.append((ids[fields], *key))
+    connection.executemany("INSERT INTO cases VALUES (?, ?, ?)", new)
+    return ids
 
 
 def _free_run(connection: sqlite3.Connection, name: str) -> str:
