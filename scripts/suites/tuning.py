@@ -9,6 +9,7 @@ SUITE = PublicSuite(
         PublicSource("LLaMA-Factory", [cases("train/tuning.csv", "llmq-*")]),
         PublicSource("PEFT", [cases("train/tuning.csv", "peft-aws")]),
         PublicSource("transformers pull request", [cases("train/tuning.csv", "pr-*")]),
-        PublicSource("Unsloth", [cases("train/unsloth.csv")]),
+        PublicSource("Unsloth", [cases("train/unsloth.csv")], typical=True),
     ],
+    engine=["unsloth_*", "zero3_*"],
 )
