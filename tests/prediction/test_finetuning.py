@@ -214,3 +214,12 @@ def test_an_answer_for_no_engine_shows_what_the_tools_need(cli):
     )
     assert "bare" not in named
     assert all(words in named for words in ("memory", "fits", "unsloth: accumulation=2"))
+
+
+def test_trl_pads_for_cudnn_and_leaves_the_padding_out_of_its_loss():
+    rows = {
+        (launch.role, launch.op.m)
+        for launch in launches(engine="trl", method="lora", mean_seq=100)
+        if hasattr(launch.op, "m")
+    }
+    assert {("o_proj", 128), ("lm_head", 100)} <= rows

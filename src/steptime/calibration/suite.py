@@ -79,7 +79,7 @@ def fit_suite(suite: PublicSuite, rows: dict[str, list[Result]], layers: Layers)
         engine=suite.engine,
         pinned=suite.pinned,
         typical_hosts={row.case.host or "" for name in typical for row in rows[name]},
-        settled_hosts={host for device in start.fit.devices.values() for host in device.hosts},
+        settled_hosts={host for device in start.fit.devices.values() for host, own in device.hosts.items() if own},
     )
     return fit_over(start, chain.from_iterable(rows.values()), freedom)
 

@@ -43,6 +43,8 @@ class LossPass(NamedTuple):
     each_logit: LogitBytes
     #: A chunk's weight gradient and the running sum that it is added to.
     summing_bytes: float
+    #: Of a batch's tokens, those that reach the LM head.
+    token_share: float = 1
 
     def chunk_tokens(self, tokens: int) -> int:
         if self.kind in WHOLE_LOSSES:
@@ -56,7 +58,7 @@ class LossPass(NamedTuple):
         return min(tokens, 1 << ceil(log2(ceil(tokens / ceil(self.model.vocab / self.model.hidden)))))
 
     def held_bytes(self, tokens: int) -> LogitBytes:
-        words = min(self.model.vocab, _TILE_WORDS) if self.kind == "tiled" else self.model.vocab
+        words = _TILE_WORDS if self.kind == "tiled" else self.model.vocab
         logits = self.chunk_tokens(tokens) * words
         early_sum = self.summing_bytes if self.kind in _EARLY_GRADIENTS else 0
         # The tiled loss sums its input's gradient in fp32.

@@ -82,6 +82,10 @@ class TrainEngine(Engine, ABC):
             return "alternate_matmuls"
         return "until_saved" if case.checkpointing else "none"
 
+    def row_multiple(self, setup: PassSetup) -> int:
+        """Batches of short samples are padded to a multiple of this."""
+        return 1
+
     def loaded_copies(self, case: Train) -> float:
         """Whole copies of the weights in one node's host memory while they load."""
         return 0

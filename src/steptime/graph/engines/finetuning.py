@@ -38,6 +38,9 @@ class FineTuningEngine(TransformersTraining):
         # Launched on several GPUs with no further settings, Trainer replicates the model.
         found: dict[str, object] = {"method": method, "sharding": "ddp", "autocast": True}
         found |= super().defaults(case, architecture, device) | self.own_defaults(case, method, architecture, device)
+        if found.get("precision") == "amp-bf16" and method == "full" and _shards(case):
+            # FSDP and DeepSpeed keep the fp32 weights sharded, and gather 16-bit ones.
+            found["precision"] = "mixed-bf16"
         if not device.supports("bf16"):
             found["precision"] = str(found.get("precision", "bf16")).replace("bf16", "fp16")
         if case.mean_seq and "seq" not in given:
@@ -75,3 +78,7 @@ class FineTuningEngine(TransformersTraining):
         if setup.matmul == PRECISIONS[case.precision].matmul:
             return remarks
         return remarks._replace(warnings=(_EMULATED, *remarks.warnings))
+
+
+def _shards(case: Train) -> bool:
+    return case.gpus > 1 and "sharding" in case.model_fields_set and case.sharding != "ddp"

@@ -3,6 +3,7 @@
 from steptime.graph.data_parallel import Scheme
 from steptime.graph.engines.base import is_older
 from steptime.graph.engines.finetuning import FineTuningEngine
+from steptime.graph.setup import PassSetup
 from steptime.graph.storage import Storage
 from steptime.graph.targets import default_targets
 from steptime.spec.architecture import Architecture
@@ -30,6 +31,10 @@ class Trl(FineTuningEngine):
 
     def loss(self, case: Train) -> str:
         return "tiled" if case.loss == "chunked" and not is_older(case.engine_version, 1, 20) else case.loss
+
+    def row_multiple(self, setup: PassSetup) -> int:
+        """cuDNN builds a graph for each shape, so pad_to_multiple_of keeps them few."""
+        return 128 if setup.kernels.attention == "sdpa" and setup.kernels.prefers_cudnn else 1
 
     def storage(self, case: Train, architecture: Architecture) -> Storage:
         """Unless use_bnb_nested_quant is set, NF4 keeps an fp32 scale for each 64 weights."""

@@ -23,9 +23,10 @@ class Unsloth(FineTuningEngine):
     rollout_habits = RolloutHabits(
         "transformers", 0.5, sleep_mode=False, reference=False, steps_aside=False, shares_weights=True
     )
+    # A host-bound Qwen3-0.6B is reported at 17,000 to 22,000 tokens/s over four kinds of GPU, hence the small spreads.
     constants = (
-        Constant("unsloth_linear_us", "us", 150, 0.5, "engine", "Its Python around a linear layer, in one pass."),
-        Constant("unsloth_kernel_ratio", "ratio", 1, 0.08, "engine", "Its layers' time against their kernels' alone."),
+        Constant("unsloth_dispatch_us", "us", 17, 0.25, "engine", "Host time for each kernel that it launches."),
+        Constant("unsloth_linear_us", "us", 150, 0.25, "engine", "Its Python around a linear layer, in one pass."),
     )
 
     def own_defaults(self, case: Train, method: str, architecture: Architecture, device: Device) -> dict[str, object]:
@@ -54,7 +55,8 @@ class Unsloth(FineTuningEngine):
     def launching(self, case: Train, model: Architecture, setup: PassSetup, scheme: Scheme) -> Launching:
         linears = sum(count * len(list(linear_modules(layer))) for layer, count in model.layers)
         launching = super().launching(case, model, setup, scheme)
-        return launching._replace(scaled_by="unsloth_kernel_ratio", each_pass={"unsloth_linear_us": linears})
+        dispatch = "unsloth_dispatch_us"
+        return launching._replace(forward=dispatch, backward=dispatch, each_pass={"unsloth_linear_us": linears})
 
 
 ENGINE = Unsloth()

@@ -10,7 +10,7 @@ from steptime.graph.graph import Graph
 from steptime.graph.workloads.train.lengths import lengths_of
 from steptime.graph.workloads.train.run import training_run
 from steptime.graph.workloads.train.stages import scoring_stages
-from steptime.graph.workloads.train.step import lower_train
+from steptime.graph.workloads.train.step import lower_train, on_labels
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Train
 from steptime.spec.device import Device
@@ -68,8 +68,9 @@ def with_scoring(
     adapted: bool = True,
 ) -> Graph:
     """Adds `passes` over each of the step's samples."""
-    run, lengths = training_run(case, architecture, device), lengths_of(case)
-    traced = run.scoring_pass(lengths.row, masked=lengths.ragged, adapted=adapted)
+    run = training_run(case, architecture, device)
+    lengths = lengths_of(case, run.row_multiple)
+    traced = on_labels(run.scoring_pass(lengths.row, masked=lengths.ragged, adapted=adapted), case, lengths)
     # A pipeline must first fill.
     micro_steps = case.micro_steps + (case.pipeline_parallel - 1) / case.virtual_stages
     stages = scoring_stages(name, run, traced, lengths.batch(case.batch, case.context_parallel), passes * micro_steps)

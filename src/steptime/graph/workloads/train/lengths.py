@@ -33,7 +33,7 @@ def split_context(rows: int, length: int, ranks: int, packed_reach: int | None =
     return Batch(Sequences(rows, own, (length - own) // 2, packed_reach=packed_reach))
 
 
-def lengths_of(case: Train) -> Lengths:
+def lengths_of(case: Train, row_multiple: int = 1) -> Lengths:
     mean = case.mean_seq
     if mean is None or mean == case.seq:
         return Lengths(case.seq, case.seq, case.seq, ragged=False)
@@ -43,4 +43,5 @@ def lengths_of(case: Train) -> Lengths:
     # The expected maximum of normal draws is Blom's (1958) approximation.
     draws = min(case.batch * case.data_parallel, 10**9)
     longest = mean * (1 + LENGTH_SPREAD * NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25)))
-    return Lengths(min(case.seq, ceil(longest)), mean, mean, ragged=case.batch > 1)
+    row = min(case.seq, ceil(longest / row_multiple) * row_multiple)
+    return Lengths(row, mean, mean, ragged=case.batch > 1 or row_multiple > 1)

@@ -49,6 +49,7 @@ class TrainingRun:
     between_micro_steps: HostWork
     remarks: Remarks
     loading_host_bytes: float
+    row_multiple: int
     pipeline_rank: int = 0
     has_head: bool = True
     #: Micro-batches whose activations it holds at once.
@@ -165,4 +166,5 @@ def _rank_run(common: _Common, model: Architecture, weighed: Architecture) -> Tr
         between_micro_steps=engine.between_micro_steps(weights),
         remarks=remarks,
         loading_host_bytes=engine.loaded_copies(case) * weights.weight_bytes,
+        row_multiple=engine.row_multiple(setup),
     )

@@ -72,7 +72,8 @@ def scoring_stages(name: str, run: TrainingRun, traced: TrainingPass, batch: Bat
 
 
 def _micro_step(run: TrainingRun, traced: TrainingPass, batch: Batch, transfers: Transfers, repeats: int) -> _MicroStep:
-    chunks = ceil(batch.tokens / traced.loss.chunk_tokens(batch.tokens))
+    labelled = ceil(batch.tokens * traced.loss.token_share)
+    chunks = ceil(labelled / traced.loss.chunk_tokens(labelled))
     replayed = _NO_LAUNCHES if run.recompute == "none" else traced.replayed.over(batch)
     return _MicroStep(run, traced, batch, transfers, repeats, replayed, traced.skipped.over(batch), chunks)
 
@@ -125,7 +126,8 @@ def _backward(step: _MicroStep) -> list[Stage]:
 
 
 def _at_the_ends(step: _MicroStep, ends: Program, loss: Program, dispatch: str) -> Stage:
-    launches = ends.over(step.batch) + loss.tokenwise(step.batch.tokens / step.loss_chunks, step.loss_chunks)
+    chunk_tokens = step.batch.tokens * step.traced.loss.token_share / step.loss_chunks
+    launches = ends.over(step.batch) + loss.tokenwise(chunk_tokens, step.loss_chunks)
     return Stage("loss", launches, step.repeats, {dispatch: launches.calls}, ratios=step.run.launching.ratios)
 
 
