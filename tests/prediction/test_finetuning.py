@@ -223,3 +223,9 @@ def test_trl_pads_for_cudnn_and_leaves_the_padding_out_of_its_loss():
         if hasattr(launch.op, "m")
     }
     assert {("o_proj", 128), ("lm_head", 100)} <= rows
+
+
+def test_a_sharded_trainer_runs_amp_as_mixed_precision():
+    sharded = {"engine": "trl", "gpus": 4, "sharding": "fsdp"}
+    assert parts(**sharded, precision="amp-bf16") == parts(**sharded, precision="mixed-bf16")
+    assert parts(**sharded, objective="dpo")["buffers"] == 2 * 2 * LLAMA.params

@@ -16,6 +16,6 @@ _THE_JOB = (
 
 def under_popular_tools(answered: Train, asked: Train, profile: PathLike | None) -> list[Result]:
     """`answered` is `asked` with its defaults. A tool that cannot run the job is left out."""
-    fields = asked.given() | {name: getattr(answered, name) for name in _THE_JOB} | {"engine_version": None}
-    cases = [Train(**fields | {"engine": name}) for name, entry in TRAIN_ENGINES.items() if entry.is_popular]
+    job = {name: getattr(answered, name) for name in _THE_JOB} | {"engine_version": None}
+    cases = [asked.replace(**job, engine=name) for name, entry in TRAIN_ENGINES.items() if entry.is_popular]
     return [result for result in predictor.predict_cases(cases, load_profile(profile)) if result.status != "error"]

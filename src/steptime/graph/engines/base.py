@@ -64,6 +64,8 @@ class TrainEngine(Engine, ABC):
     """One answer serves all sizes, so a case comes without batch, seq and the like, except where it is said."""
 
     rollout_habits = RolloutHabits()
+    #: FSDP wraps a reference model as one unit, so its pass gathers every weight at once.
+    gathers_whole_reference = False
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
         """Values for fields that a whole `case` does not give, where they differ from the field's own default."""
@@ -72,6 +74,10 @@ class TrainEngine(Engine, ABC):
     @abstractmethod
     def scheme(self, case: Train, replicas: float) -> Scheme:
         """How `replicas` GPUs that hold the same weights share them, their gradients and the optimizer's state."""
+
+    def precision(self, case: Train) -> str:
+        """What the case's precision comes to in this engine. The other methods get a case that has it."""
+        return case.precision
 
     def loss(self, case: Train) -> str:
         """`LossPass.kind`."""

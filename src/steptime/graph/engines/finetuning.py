@@ -38,9 +38,6 @@ class FineTuningEngine(TransformersTraining):
         # Launched on several GPUs with no further settings, Trainer replicates the model.
         found: dict[str, object] = {"method": method, "sharding": "ddp", "autocast": True}
         found |= super().defaults(case, architecture, device) | self.own_defaults(case, method, architecture, device)
-        if found.get("precision") == "amp-bf16" and method == "full" and _shards(case):
-            # FSDP and DeepSpeed keep the fp32 weights sharded, and gather 16-bit ones.
-            found["precision"] = "mixed-bf16"
         if not device.supports("bf16"):
             found["precision"] = str(found.get("precision", "bf16")).replace("bf16", "fp16")
         if case.mean_seq and "seq" not in given:
@@ -51,6 +48,11 @@ class FineTuningEngine(TransformersTraining):
         if case.optimizer_in_backward:
             found.pop("accumulation", None)
         return found
+
+    def precision(self, case: Train) -> str:
+        """FSDP and DeepSpeed keep fp32 weights only as shards, and run the passes on 16-bit ones with no autocast."""
+        is_sharded = case.gpus > 1 and case.sharding != "ddp" and case.method == "full"
+        return case.precision.replace("amp-", "mixed-") if is_sharded else case.precision
 
     def matmul(self, case: Train, device: Device) -> str:
         """Autocast goes ahead on a GPU from before Ampere."""
@@ -78,7 +80,3 @@ class FineTuningEngine(TransformersTraining):
         if setup.matmul == PRECISIONS[case.precision].matmul:
             return remarks
         return remarks._replace(warnings=(_EMULATED, *remarks.warnings))
-
-
-def _shards(case: Train) -> bool:
-    return case.gpus > 1 and "sharding" in case.model_fields_set and case.sharding != "ddp"

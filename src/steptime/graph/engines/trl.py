@@ -14,7 +14,7 @@ from steptime.spec.device import Device
 class Trl(FineTuningEngine):
     name = "trl"
     modern_since = (1,)
-    all_linear_reaches_experts = evaluates_through_loss = True
+    all_linear_reaches_experts = evaluates_through_loss = gathers_whole_reference = True
 
     def own_defaults(self, case: Train, method: str, architecture: Architecture, device: Device) -> dict[str, object]:
         # Weights load in fp32 unless a dtype is named, as every example of QLoRA does.

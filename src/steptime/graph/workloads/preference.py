@@ -53,6 +53,10 @@ def with_reference(graph: Graph, case: Train, architecture: Architecture, device
         memory = memory._replace(host_bytes=memory.host_bytes + copy_bytes * (case.gpus // case.node_count))
     else:
         memory = memory._replace(parts={**memory.parts, "reference": copy_bytes})
+    if run.scheme.weight_shards > 1 and case.sharding != "zero3" and train_engine(case.engine).gathers_whole_reference:
+        # The all-gather's output, and the weights that are copied out of it.
+        buffers = max(memory.parts.get("buffers", 0), 2 * run.weights.weight_bytes)
+        memory = memory._replace(parts={**memory.parts, "buffers": buffers})
     note = "The reference is a frozen copy of the model; if its scores are precomputed, set reference false."
     return graph._replace(memory=memory, assumptions=(*graph.assumptions, note))
 

@@ -2,7 +2,7 @@
 
 from math import ceil
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from steptime.graph.batch import Batch, Sequences
 from steptime.graph.engines import generate_engine
@@ -12,7 +12,7 @@ from steptime.graph.replica import Replica
 from steptime.graph.workloads.generate import replica_of
 from steptime.graph.workloads.train.lengths import LENGTH_SPREAD
 from steptime.spec.architecture import Architecture
-from steptime.spec.case import Generate, Train
+from steptime.spec.case import Generate, Precision, Train
 from steptime.spec.device import Device
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
@@ -68,7 +68,7 @@ def _generation(case: Train) -> Generate:
         engine=case.generation_engine,
         gpus=ranks,
         nodes=ceil(ranks / (case.gpus / case.node_count)),
-        precision=PRECISIONS[case.precision].activations,
+        precision=cast(Precision, PRECISIONS[case.precision].activations),
         quantization="int4" if case.method == "qlora" else None,
         batch=ceil(case.rollouts * ranks / gpus),
         prompt=prompt,

@@ -103,6 +103,7 @@ def _training_run(settings: tuple[object, ...], architecture: Architecture, devi
         sequence_parallel=case.sequence_parallel and case.tensor_parallel > 1,
     )
     engine, model = train_engine(case.engine), shard(architecture, parallel, "tensor_parallel")
+    case.__dict__["precision"] = engine.precision(case)
     scheme = engine.scheme(case, parallel.group("dp").ranks)
     setup = engine.setup(case, architecture, device, scheme)._replace(parallel=parallel.within_a_pass())
     device.peak_flops(setup.matmul)
