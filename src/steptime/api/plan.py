@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from steptime.api.confirm import confirmation
+from steptime.api.confirm_serve import fleet_confirmation
 from steptime.api.from_config import Config
 from steptime.planning.limits import Duration, limits_of, positive, sequences
 from steptime.planning.plan import Plan
@@ -11,14 +12,14 @@ from steptime.planning.planners import planner_for
 from steptime.planning.prices import FLAG, Prices, PriceSource, load_prices
 from steptime.planning.request import PlanRequest, split_workloads
 from steptime.prediction.profile import load_profile
-from steptime.spec.case import Case, Generate, Train
+from steptime.spec.case import Case, Generate, Serve, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, parse_case
 from steptime.spec.paths import PathLike
 
 
 def plan(
-    workload: Train | Generate | Config,
+    workload: Train | Generate | Serve | Config,
     *,
     deadline: Duration = None,
     budget: float | None = None,
@@ -26,6 +27,8 @@ def plan(
     rate: float | None = None,
     max_ttft: Duration = None,
     max_tpot: Duration = None,
+    max_ttft_p99: Duration = None,
+    max_tpot_p99: Duration = None,
     price: PriceSource = None,
     profile: PathLike | None = None,
     **fields: object,
@@ -34,15 +37,13 @@ def plan(
 
     A list for a choice, such as `gpus`, bounds the search. A list for a need, such as `prompt` or `model`, gives a plan
     for each value, in `Plan.workloads`. Training takes `deadline` and `global_batch`; generation takes `rate`,
-    `max_ttft` and `max_tpot`.
+    `max_ttft` and `max_tpot`; a server takes those two limits on means, and the same on the 99th percentile.
     """
-    options = {
-        "deadline": deadline,
-        "global_batch": global_batch,
-        "rate": rate,
-        "max_ttft": max_ttft,
-        "max_tpot": max_tpot,
-    }
+    if isinstance(workload, Serve):
+        # A server's rate is one of its fields.
+        fields, rate = fields | {"rate": rate}, None
+    latencies = {"max_ttft": max_ttft, "max_tpot": max_tpot, "max_ttft_p99": max_ttft_p99, "max_tpot_p99": max_tpot_p99}
+    options = {"deadline": deadline, "global_batch": global_batch, "rate": rate, **latencies}
     given = {name: value for name, value in fields.items() if value is not None}
     needs = split_workloads(given)
     merged = _merged(workload, given)
@@ -54,7 +55,7 @@ def plan(
     price = workload.price if price is None and not isinstance(workload, Config) else price
     shared = PlanRequest(
         fields={},
-        limits=limits_of(deadline, budget, max_ttft, max_tpot),
+        limits=limits_of(deadline, budget, **latencies),
         prices=Prices({}, FLAG) if planner.is_local and price is None else load_prices(price, devices),
         profile=load_profile(profile),
         global_batch=None if global_batch is None else sequences(global_batch),
@@ -77,17 +78,22 @@ def _first_case(kind: str, fields: Mapping[str, object]) -> Case:
     return parse_case(first | {"kind": kind})
 
 
-def _finished(found: Plan, workload: Train | Generate | Config, need: Mapping[str, object], *, confirms: bool) -> Plan:
+def _finished(
+    found: Plan, workload: Train | Generate | Serve | Config, need: Mapping[str, object], *, confirms: bool
+) -> Plan:
     if isinstance(workload, Config):
         found = replace(found, choices=[workload.qualify(choice) for choice in found.choices])
     shown = found.best or found.closest
     assert shown is not None
-    commands, remarks = confirmation(shown.case) if found.best and confirms else (found.commands, [])
+    commands = list(found.commands)
+    remarks: list[str] = []
+    if found.best and confirms:
+        commands, remarks = fleet_confirmation(shown) if isinstance(workload, Serve) else confirmation(shown.case)
     label = {name: getattr(shown.case, name) for name in need}
     return replace(found, notes=(*found.notes, *remarks), commands=tuple(commands), workload=label)
 
 
-def _merged(workload: Train | Generate | Config, given: dict[str, object]) -> dict[str, object]:
+def _merged(workload: Train | Generate | Serve | Config, given: dict[str, object]) -> dict[str, object]:
     if isinstance(workload, Config):
         return workload.merged(**given)
     own = {name: [value] for name, value in workload.given().items() if value is not None and name != "price"}
@@ -95,7 +101,7 @@ def _merged(workload: Train | Generate | Config, given: dict[str, object]) -> di
 
 
 def _fields(
-    workload: Train | Generate | Config, given: dict[str, object], global_batch: int | None
+    workload: Train | Generate | Serve | Config, given: dict[str, object], global_batch: int | None
 ) -> tuple[dict[str, object], list[str]]:
     fields = _merged(workload, given)
     if not isinstance(workload, Config):

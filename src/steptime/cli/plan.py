@@ -16,7 +16,7 @@ from steptime.cli.options import (
     warn,
 )
 from steptime.reporting.tables import Format
-from steptime.spec.case import Generate, Train
+from steptime.spec.case import Generate, Serve, Train
 from steptime.spec.errors import SteptimeError
 
 if TYPE_CHECKING:
@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 
 _TRAIN_EXAMPLE = "plan train llama-3.1-8b --method lora --seq 4096 --tokens 500e6 --deadline 12h"
 _GENERATE_EXAMPLE = "plan generate qwen3-32b --prompt 2000 --new-tokens 500 --rate 20 --max-ttft 1s --max-tpot 40ms"
+_SERVE_EXAMPLE = "plan serve qwen3-32b --rate 20 --prompt 2000 --new-tokens 500 --max-ttft-p99 2s --max-tpot 40ms"
 
 app = new_app("Find the cheapest set-up that fits and meets your limits.")
-app.info.epilog = examples(_TRAIN_EXAMPLE, _GENERATE_EXAMPLE)
+app.info.epilog = examples(_TRAIN_EXAMPLE, _GENERATE_EXAMPLE, _SERVE_EXAMPLE)
 
 PriceOption = Annotated[
     str | None,
@@ -96,7 +97,29 @@ def generate(
     _answer(Generate(model=model), format, model=model, price=price, profile=profile, **limits, **fields)
 
 
-def _answer(workload: "Train | Generate | Config", format: Format, **arguments: Any) -> None:
+@app.command(epilog=examples(_SERVE_EXAMPLE, "plan serve deepseek-v3 --trace yesterday.jsonl --max-ttft-p99 2s"))
+@case_flags(Serve)
+def serve(
+    fields: dict[str, Any],
+    model: ModelArgument,
+    max_ttft: Annotated[str | None, _limit("The longest mean wait for the first token, such as 1s.", "TIME")] = None,
+    max_tpot: Annotated[str | None, _limit("The longest mean time for each later token, such as 40ms.", "TIME")] = None,
+    max_ttft_p99: Annotated[str | None, _limit("The same wait, for 99 requests in 100.", "TIME")] = None,
+    max_tpot_p99: Annotated[str | None, _limit("The same time a token, for 99 requests in 100.", "TIME")] = None,
+    budget: Annotated[float | None, _limit("The most that an hour may cost.", "DOLLARS")] = None,
+    price: PriceOption = None,
+    profile: ProfileOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Search device, layout, quantization, replicas, batch limit and disaggregation. A field that you give is fixed.
+
+    Give the load as --rate, --concurrency or --trace. A list of models, loads or lengths gets a plan for each.
+    """
+    limits = {"max_ttft": max_ttft, "max_tpot": max_tpot, "max_ttft_p99": max_ttft_p99, "max_tpot_p99": max_tpot_p99}
+    _answer(Serve(model=model), format, model=model, budget=budget, price=price, profile=profile, **limits, **fields)
+
+
+def _answer(workload: "Train | Generate | Serve | Config", format: Format, **arguments: Any) -> None:
     from steptime.api.plan import plan
     from steptime.reporting.plan import write_plan
 

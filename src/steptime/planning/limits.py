@@ -10,7 +10,7 @@ from steptime.spec.case import Count
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
-#: The most that a metric may be, by its name: hours, cost, ttft_ms or tpot_ms.
+#: The most that a metric may be, by its name: hours, cost, ttft_ms, tpot_ms, ttft_p99_ms or tpot_p99_ms.
 Limits = Mapping[str, float]
 Duration = str | timedelta | None
 
@@ -26,13 +26,15 @@ _SECONDS = {
 _PART = r"(\d+(?:\.\d+)?(?:e[+-]?\d+)?|\.\d+)\s*([a-z]+)\s*"
 
 
-def limits_of(deadline: Duration, budget: float | None, max_ttft: Duration, max_tpot: Duration) -> dict[str, float]:
+def limits_of(deadline: Duration, budget: float | None, **latencies: Duration) -> dict[str, float]:
+    """`latencies` are named as their flags are: max_ttft, max_tpot_p99."""
     limits = {
         "hours": deadline is not None and seconds("deadline", deadline) / 3600,
         "cost": budget is not None and positive("budget", budget),
-        "ttft_ms": max_ttft is not None and seconds("max-ttft", max_ttft) * 1e3,
-        "tpot_ms": max_tpot is not None and seconds("max-tpot", max_tpot) * 1e3,
     }
+    for name, duration in latencies.items():
+        if duration is not None:
+            limits[f"{name.removeprefix('max_')}_ms"] = seconds(name.replace("_", "-"), duration) * 1e3
     return {metric: limit for metric, limit in limits.items() if limit}
 
 

@@ -31,6 +31,8 @@ class Plan:
     #: What tells this workload from the others that were planned with it, such as {"prompt": 8000}.
     workload: Mapping[str, Cell] = field(default_factory=dict)
     _parts: tuple["Plan", ...] = ()
+    #: Where the winner is quantised: the cheapest fleet at the checkpoint's own precision. It is among the choices.
+    own_precision: Result | None = None
 
     @classmethod
     def combine(cls, plans: Sequence["Plan"]) -> "Plan":

@@ -19,6 +19,8 @@ CHOICE_FIELDS = frozenset(
     | {"attention", "optimizer", "loss", "compile", "packing", "fused_kernels"}
     | {"tensor_parallel", "pipeline_parallel", "virtual_stages", "context_parallel", "expert_parallel"}
     | {"data_parallel", "sequence_parallel", "replicas", "max_batch", "max_batch_tokens"}
+    | {"prefill_replicas", "prefill_gpus", "prefill_tensor_parallel", "prefill_data_parallel"}
+    | {"prefill_expert_parallel"}
     | {"gpu_layers", "cpu_experts", "ubatch"}
 )
 MAX_WORKLOADS = 20
