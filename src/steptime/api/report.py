@@ -21,7 +21,7 @@ from steptime.tracking.cases import is_launch
 from steptime.tracking.directions import MetricChoice
 from steptime.tracking.history import find_history
 
-_MAX_PREDICTED = {"train": 2000, "generate": 2000, "op": 12_000}
+_MAX_PREDICTED = {"train": 2000, "generate": 2000, "serve": 200, "op": 12_000}
 _FITTED = (
     "A profile may have been fitted on these very measurements, which flatters it. "
     "For the error on cases that the fit never saw, run steptime evaluate."
@@ -93,7 +93,9 @@ def _add_predictions(summaries: Sequence[Summary], profile: Profile) -> list[str
 
 def _explain_some(summaries: Sequence[Summary], profile: Profile) -> list[tuple[Summary, Explanation]]:
     """A few whole workloads, from the first to the last."""
-    workloads = [summary for summary in summaries if summary.prediction and summary.case.kind in ("train", "generate")]
+    workloads = [
+        summary for summary in summaries if summary.prediction and summary.case.kind in ("train", "generate", "serve")
+    ]
     explained = []
     for summary in spread(workloads, MAX_BARS):
         # A stored prediction's model or device file may be gone.

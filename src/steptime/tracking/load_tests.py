@@ -24,10 +24,10 @@ class LoadTestKeys:
     def __init__(self) -> None:
         self._seen: dict[object, list[tuple[Result, Key]]] = defaultdict(list)
 
-    def key_for(self, result: Result, key: Key) -> Key:
+    def key_for(self, result: Result, key: Key, *, any_load: bool = False) -> Key:
         if result.source != "imported" or not all(isinstance(_mean(result, name), int | float) for name in _LENGTHS):
             return key
-        asked_load = result.tags.get("asked_load")
+        asked_load = None if any_load else result.tags.get("asked_load")
         left_out = (*_OBSERVED, *_LOAD) if asked_load else _OBSERVED
         others = self._seen[asked_load, tuple(item for item in key if item[0] not in left_out)]
         for other, other_key in others:

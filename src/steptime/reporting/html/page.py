@@ -14,6 +14,7 @@ from steptime.reporting.html import accuracy
 from steptime.reporting.html.breakdown import breakdown_figures
 from steptime.reporting.html.figure import PALETTE, View, label
 from steptime.reporting.html.history import history_figures, unconfirmed_change
+from steptime.reporting.html.load import load_figures
 from steptime.reporting.html.roofline import roofline_figures
 from steptime.reporting.html.summaries import Summary
 from steptime.reporting.html.tables import case_tables
@@ -42,6 +43,7 @@ def render_page(contents: Contents) -> str:
         *accuracy.accuracy_figures(matches),
         *roofline_figures(contents.summaries),
         *breakdown_figures(contents.explained, contents.results),
+        *load_figures(contents.summaries),
         *throughput_figures(contents.summaries),
         *history_figures(contents.history, contents.summaries),
     ]

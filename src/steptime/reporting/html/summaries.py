@@ -48,6 +48,9 @@ class Summary:
         metrics = self.measured or (self.prediction.metrics if self.prediction and not self.runs else {})
         if self.case.kind == "train" and "tokens_per_s" in metrics:
             return "tokens_per_s"
+        # At a fixed rate a server's throughput is the load's own, and says nothing of the server.
+        if getattr(self.case, "rate", None) and "tpot_ms" in metrics:
+            return "tpot_ms"
         own = sorted((metric for metric in metrics if better(metric)), key=lambda metric: metric in METRICS)
         known = [metric for metric in TIMINGS if metric in metrics]
         return next(iter(own + known if own and own[0] not in METRICS else known + own), None)

@@ -53,7 +53,7 @@ def _view(model: str, kind: str, metric: str, title: str, lines: Lines) -> View:
     longest = sorted(lines, key=lambda line: -len(lines[line]))
     full_enough = [line for line in longest if len(lines[line]) >= len(lines[longest[:_MAX_LINES][-1]])]
     chosen = spread(full_enough, _MAX_LINES)
-    names = [label(name or short_model(model), 400) for name in _line_names(chosen)]
+    names = [label(name or short_model(model), 400) for name in line_names(chosen)]
     points = [
         _point(name, x, lines[line][x], metric)
         for name, line in zip(names, chosen, strict=True)
@@ -94,7 +94,7 @@ def _drawn(line: dict[int, Summary], metric: str) -> list[int]:
     return thin(sorted(line), _MAX_POINTS, float, error, lambda x: line[x].measured.get(metric))
 
 
-def _line_names(lines: Sequence[Key]) -> list[str]:
+def line_names(lines: Sequence[Key]) -> list[str]:
     """The model and the kind are in the menu already."""
     named = case_names([(*without(line, ("name",)), ("name", "")) for line in lines])
     given = [dict(line).get("name") for line in lines]
