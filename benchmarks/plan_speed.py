@@ -10,6 +10,7 @@ from statistics import median
 
 JOB = "llama-3.1-8b --method lora --seq 4096 --tokens 500e6"
 LARGE = "llama-3.1-405b --engine megatron --gpus 4096 --seq 8192 --global-batch 2048 --tokens 15e12"
+LOAD = "--rate 20 --prompt 2000 --new-tokens 500"
 EVERY_COUNT = ",".join(map(str, range(1, 65)))
 # One price for all makes the search cover the whole catalogue.
 COMMANDS = {
@@ -21,6 +22,9 @@ COMMANDS = {
     "plan train, 405B with megatron on 4,096 H100s": f"plan train {LARGE} --device h100-sxm",
     "plan train, the same on every priced device": f"plan train {LARGE}",
     "plan generate, every device": "plan generate qwen3-32b --prompt 2000 --new-tokens 500 --rate 20 --price 2",
+    "plan serve, example prices": f"plan serve qwen3-32b {LOAD} --max-ttft-p99 2s --max-tpot 40ms",
+    "plan serve, every device": f"plan serve qwen3-32b {LOAD} --max-ttft-p99 2s --max-tpot 40ms --price 2",
+    "plan serve, DeepSeek-V3": f"plan serve deepseek-v3 {LOAD} --max-ttft-p99 2s --max-tpot 40ms",
 }
 
 

@@ -126,7 +126,7 @@ def test_a_device_that_is_merely_too_small_is_not_called_left_out():
     ids=["splits", "other lists", "generation", "workloads"],
 )
 def test_an_absurd_grid_is_refused_before_any_prediction(cli, monkeypatch, flags, complaint):
-    for planner in ("training", "serving"):
+    for planner in ("training", "generation"):
         monkeypatch.delattr(f"steptime.planning.{planner}.prepare")
     outcome = cli(f"plan {flags}")
     assert outcome.status == 2

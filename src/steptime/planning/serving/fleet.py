@@ -9,7 +9,7 @@ from steptime.planning.plan import Plan
 from steptime.planning.request import PlanRequest
 from steptime.planning.serving.demand import demand_of
 from steptime.planning.serving.estimate import MOST_UTILIZATION
-from steptime.planning.serving.layouts import NODE_SIZES, layouts_of
+from steptime.planning.serving.layouts import NODE_SIZES
 from steptime.planning.serving.search import FleetSearch, hourly_cost
 from steptime.planning.serving.trials import Trials
 from steptime.planning.space import axis, check_size, given_size_cap, searched_fields, sizes_of, starting_cases
@@ -33,7 +33,7 @@ def plan_fleet(request: PlanRequest) -> Plan:
     latency_limits = {metric: limit for metric, limit in request.limits.items() if metric != "cost"}
     fleets = FleetSearch(Trials(demand, latency_limits, request.profile, search), request, counts)
     with collector_paused():
-        layouts = [layout for start in starts for layout in layouts_of(start, request, demand, search)]
+        layouts = fleets.promising_layouts(starts)
 
     hopeful = [layout for layout in layouts if fleets.idle_excess(layout) <= 1]
     ranks = sorted({layout.format_rank for layout in hopeful})

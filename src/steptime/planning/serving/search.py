@@ -8,13 +8,18 @@ from math import ceil, inf
 
 from steptime.planning.request import PlanRequest
 from steptime.planning.serving.estimate import MOST_UTILIZATION
-from steptime.planning.serving.layouts import ReplicaLayout
+from steptime.planning.serving.layouts import ReplicaLayout, layouts_of
 from steptime.planning.serving.trials import Trials
+from steptime.spec.device import load_device
 from steptime.spec.errors import SteptimeError
+from steptime.spec.models.load import load_architecture
 from steptime.spec.result import Result
+from steptime.spec.serve import Serve
 
 MOST_REPLICAS = 10_000
 _SHARED_BY_POOLS = ("device", "engine", "quantization", "kv_dtype", "precision")
+# A device is left out past this multiple of a fleet's estimate, if that fleet is well within the limits when idle.
+_HOPELESS_COST, _SAFE_EXCESS = 1.5, 0.7
 # A layout is tried if it would win with this much more throughput than its estimate.
 _ESTIMATE_ALLOWANCE = 1.05
 #: The simulated requests after which the search of one weight format stops, once it has found a fleet.
@@ -30,9 +35,30 @@ _HOPELESS_SHARE = 0.8
 
 class FleetSearch:
     def __init__(self, trials: Trials, request: PlanRequest, counts: Sequence[int]) -> None:
-        self._trials, self._demand, self._fields, self._given_counts = trials, trials.demand, request.fields, counts
+        self._trials, self._demand, self._given_counts = trials, trials.demand, counts
+        self._request, self._fields = request, request.fields
         #: Layouts that might have won, but that the limit on effort left out.
         self.untried = 0
+
+    def promising_layouts(self, starts: Sequence[Serve]) -> list[ReplicaLayout]:
+        """Leaves out a device whose arithmetic alone, at its peak, would cost far more than another's whole fleet."""
+        layouts: list[ReplicaLayout] = []
+        cheapest = inf
+        for start in sorted(starts, key=self._cost_at_peak):
+            if self._cost_at_peak(start) > _HOPELESS_COST * cheapest:
+                break
+            own = layouts_of(start, self._request, self._demand, self._trials.search)
+            hopeful = (layout for layout in own if not layout.format_rank and self.idle_excess(layout) <= _SAFE_EXCESS)
+            cheapest = min((cheapest, *map(self._least_cost, hopeful)))
+            layouts += own
+        return layouts
+
+    def _cost_at_peak(self, start: Serve) -> float:
+        """A token takes two FLOPs for each weight that it meets."""
+        device, demand = load_device(start.device), self._demand
+        peak_tflops = max(device.fp32_tflops, device.fp16_tflops or 0, device.fp8_tflops or 0)
+        flops = 2 * load_architecture(start.model).active_params * (demand.own_tokens + demand.new_tokens)
+        return (start.price or 0) * (demand.rate or 0) * flops / (1e12 * peak_tflops)
 
     def idle_excess(self, layout: ReplicaLayout) -> float:
         """Above 1, even a lone request breaks a limit."""

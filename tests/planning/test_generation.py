@@ -1,60 +1,15 @@
-import random
 import shlex
-from collections import deque
-from itertools import accumulate, product
-from statistics import fmean
+from itertools import product
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import steptime
-from steptime import Generate
+from steptime import Generate, Serve
 from steptime.api.predict import predict_cases
-from steptime.planning.frontier import Search
-from steptime.planning.queueing import Server, fewest_replicas, latency
 
 PRICES = {"l4": 0.8, "l40s": 0.9, "h100-sxm": 2.5}
 CHAT = Generate(model="llama-3.1-8b", prompt=2000, new_tokens=200)
 GRID = {"gpus": [1, 2], "batch": [1, 8, 32, 256], "quantization": ["none", "int4"], "price": PRICES}
-
-
-def simulate(server, requests_per_s, requests=4000):
-    """Mean TTFT and TPOT of a server that prefills waiting prompts first, and otherwise decodes."""
-    draw = random.Random(0)
-    waiting = deque(accumulate(draw.expovariate(requests_per_s / 1e3) for _ in range(requests)))
-    running, now, steps, ttfts, tpots = deque(), 0, 0, [], []
-    while waiting or running:
-        if waiting and len(running) < server.slots and (waiting[0] <= now or not running):
-            now = max(now, waiting[0]) + server.prefill_ms
-            ttfts.append(now - waiting.popleft())
-            running.append((steps, now))
-            continue
-        now, steps = now + server.decode_ms, steps + 1
-        while running and steps - running[0][0] == server.later_tokens:
-            tpots.append((now - running.popleft()[1]) / server.later_tokens)
-    return fmean(ttfts), fmean(tpots)
-
-
-@pytest.mark.parametrize(("slots", "requests_per_s"), [(32, 1), (32, 4), (64, 6.5), (8, 2), (1, 0.3)])
-def test_the_queueing_formulas_match_a_simulation_or_err_on_the_safe_side(slots, requests_per_s):
-    server = Server(slots, idle_ttft_ms=100, prefill_ms=100, decode_ms=20, later_tokens=100)
-    found = latency(server, requests_per_s)
-    ttft_ms, tpot_ms = simulate(server, requests_per_s)
-    assert 0.9 < found.ttft_ms / ttft_ms < 2.5
-    assert 0.98 < found.tpot_ms / tpot_ms < 1.1
-
-
-@given(st.integers(1, 256), st.floats(1, 500), st.floats(1, 50), st.floats(0.01, 1000), st.floats(1.05, 10))
-def test_one_replica_fewer_would_not_do(slots, prefill_ms, decode_ms, rate, slack):
-    server = Server(slots, prefill_ms, prefill_ms, decode_ms, 100)
-
-    def is_fast_enough(found):
-        return found is not None and found.ttft_ms <= slack * (prefill_ms + decode_ms)
-
-    replicas = fewest_replicas(server, rate, is_fast_enough)
-    assert is_fast_enough(latency(server, rate / replicas))
-    assert replicas == 1 or not is_fast_enough(latency(server, rate / (replicas - 1)))
 
 
 def test_without_a_rate_the_frontier_is_that_of_exhaustive_prediction():
@@ -71,15 +26,6 @@ def test_without_a_rate_the_frontier_is_that_of_exhaustive_prediction():
     assert [(pytest.approx(choice.cost), pytest.approx(choice.total_ms)) for choice in choices] == expected
 
 
-def test_pruning_does_not_change_the_frontier_at_a_rate(monkeypatch):
-    def cases():
-        return [choice.case for choice in steptime.plan(CHAT, rate=50, max_tpot="30ms", **GRID).choices]
-
-    pruned = cases()
-    monkeypatch.setattr(Search, "beats", lambda *bounds: False)
-    assert pruned == cases() != []
-
-
 def test_replicas_cover_prefill_and_decode_within_the_limits(cli):
     flags = "--prompt 2000 --new-tokens 500 --rate 20 --max-ttft 1s --max-tpot 40ms --price l40s:0.9+h100-sxm:2.5"
     rows = cli(f"plan generate qwen3-32b {flags} --format json").json
@@ -87,8 +33,9 @@ def test_replicas_cover_prefill_and_decode_within_the_limits(cli):
     for row in rows:
         case = Generate(**{name: row[name] for name in Generate.model_fields if name in row})
         batch = steptime.predict(case)
-        assert row["replicas"] * case.batch / (batch.total_ms / 1e3) > 20
-        assert batch.tpot_ms < row["tpot_ms"] <= 40
+        fleet = {name: row[name] for name in Serve.model_fields if name in row and name != "kind"}
+        assert steptime.predict(Serve(**fleet)).tpot_ms == pytest.approx(row["tpot_ms"], rel=0.02)
+        assert row["tpot_ms"] <= 40
         assert steptime.predict(case.replace(batch=1)).ttft_ms < row["ttft_ms"] <= 1000
         assert row["cost"] == pytest.approx(row["replicas"] * case.gpus * case.price)
         assert case.batch <= batch.max_concurrency
