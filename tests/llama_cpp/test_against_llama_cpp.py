@@ -68,7 +68,7 @@ SLIDING = Shape("gemma3", layers=12, hidden=512, width=2048, heads=4, kv_heads=1
         (DENSE, {"max_len": 512}),
         (DENSE, {"max_len": 3000, "attention": "eager"}),
         (DENSE, {"max_len": 8192, "kv_dtype": "q8_0", "ubatch": 128}),
-        (DENSE, {"max_len": 4096, "batch": 4}),
+        (DENSE, {"max_len": 1024, "batch": 4}),
         (replace(SMALL_LLAMA, layers=12), {"max_len": 2048}),
         (Shape("qwen3", hidden=512, width=1536, head_dim=128), {"max_len": 4096, "kv_dtype": "q4_0"}),
         (Shape("qwen3moe", experts=16), {"max_len": 2048}),

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 GGML_BACKENDS = ("cuda", "metal", "rocm", "vulkan", "cpu")
+#: Generations of GPU.
+NO_MATRIX_UNITS = ("pascal", "rdna2")
 
 
 class Build(NamedTuple):

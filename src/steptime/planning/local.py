@@ -1,7 +1,7 @@
 """Plans llama.cpp on a machine that one has: the most accurate file that runs well, and what to leave with the CPU."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from steptime.graph.engines.llama_cpp.commands import server_command
@@ -20,16 +20,16 @@ from steptime.spec.case import Generate
 from steptime.spec.device import Device, device_of
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, expand
-from steptime.spec.gguf_types import names_gguf_file
+from steptime.spec.gguf_types import FILE_TYPES, TENSOR_TYPES, names_gguf_file
 from steptime.spec.models.load import load_architecture
 from steptime.spec.result import Result
 
 USUAL_CONTEXT = 8192
 USUAL_RAM_GB = 32
-# Below about this many bits a weight, answers worsen quickly. q3_k_m has 3.8 to 4, and iq3_xxs 3.1 to 3.3.
-_LEAST_GOOD_BITS = 3.5
-# q4_k_m has up to this many. Past it, an offloaded model slows for little gain.
-_MOST_OFFLOADED_BITS = 5.3
+# Below q3_k_m, answers worsen quickly.
+_POOR_FILE_TYPES = FILE_TYPE_LADDER[FILE_TYPE_LADDER.index("q3_k_m") + 1 :]
+# Above q4_k_m, an offloaded model slows for little gain.
+_LARGE_FILE_TYPES = FILE_TYPE_LADDER[: FILE_TYPE_LADDER.index(USUAL_FILE_TYPE)]
 # Each file's offload is searched in turn, which costs as much as this many set-ups of other plans.
 _SETUPS_PER_FILE = MAX_SETUPS_PER_DEVICE // 250
 _SEARCHED = ("quantization", "kv_dtype", "gpu_layers", "cpu_experts")
@@ -68,19 +68,27 @@ def plan_local(request: PlanRequest) -> Plan:
 
 
 def best_setup(start: Generate, profile: Profile) -> Result | None:
-    """What `plan_local` would choose with no limits, found with less work. None if nothing fits."""
+    """What `plan_local` would choose with no limits, found without timing the others. None if nothing fits."""
     start = with_usual_sizes(start)
     model, device = load_architecture(start.model), device_of(start)
-    files = [start.replace(quantization=name) for name in _file_types(start, model, ())]
-    # No type of file has under 2 bits a weight.
-    if model.params / 4 > start.gpus * device.memory_bytes + (start.ram_gb or 0) * 2**30:
-        return None
-    whole = next((case for case in files if fits_with_room(case, model, device)), None)
-    first = predict_jobs([prepare(whole)], profile)[0] if whole else None
-    if first and _bits(first) >= _LEAST_GOOD_BITS:
-        return _with_context(first, profile)
-    fitting = [result for result in predict_jobs(list(map(prepare, _setups(start, ()))), profile) if result.fits]
-    return _with_context(_ranked(fitting, {})[0], profile) if fitting else None
+    gpu_bytes = start.gpus * device.memory_bytes
+    all_bytes = max(gpu_bytes, device.nominal_gb * 2**30) + (start.ram_gb or 0) * 2**30
+    types = _file_types(start, model, ())
+
+    def first_choice(names: Iterable[str | None], is_wanted: Callable[[Result], bool]) -> Result | None:
+        results = (predict_jobs([prepare(_setup(start, name, model, device))], profile)[0] for name in names)
+        return next((result for result in results if result.fits and is_wanted(result)), None)
+
+    def within(size: float, names: Sequence[str | None]) -> list[str | None]:
+        """No file is much smaller than its commonest type makes it."""
+        sizes = {name: model.params * TENSOR_TYPES[FILE_TYPES[name]].size for name in FILE_TYPE_LADDER}
+        return [name for name in names if 0.95 * sizes.get(name or "", 0) <= size]
+
+    good = [name for name in types if name not in _POOR_FILE_TYPES]
+    usual = [name for name in types if name not in _LARGE_FILE_TYPES] or types
+    best = first_choice(within(gpu_bytes, good), lambda result: not is_offloaded(result))
+    best = best or first_choice(within(all_bytes, usual), lambda result: True)
+    return best and _with_context(best, profile)
 
 
 def with_usual_sizes(case: Generate) -> Generate:
@@ -107,17 +115,20 @@ def _file_types(case: Generate, model: Architecture, given: Sequence[str]) -> Se
     return FILE_TYPE_LADDER
 
 
-def _setups(start: Generate, given_types: Sequence[str]) -> Iterator[Generate]:
-    """For each type of file, the least offloading. An 8-bit cache is used where it saves offloading whole layers."""
+def _setups(start: Generate, given_types: Sequence[str]) -> list[Generate]:
     model, device = load_architecture(start.model), device_of(start)
-    for name in _file_types(start, model, given_types):
-        case = start.replace(quantization=name)
-        placed = least_offload(case, model, device)
-        if _moves_layers(placed, case, model, device) and start.kv_dtype is None and start.attention != "eager":
-            smaller = least_offload(case.replace(kv_dtype="q8_0", attention="flash"), model, device)
-            if not _moves_layers(smaller, case, model, device):
-                placed = smaller
-        yield placed
+    return [_setup(start, name, model, device) for name in _file_types(start, model, given_types)]
+
+
+def _setup(start: Generate, file_type: str | None, model: Architecture, device: Device) -> Generate:
+    """With the least offloading. An 8-bit cache is used where it keeps every layer on the GPU."""
+    case = start.replace(quantization=file_type)
+    placed = least_offload(case, model, device)
+    if _moves_layers(placed, case, model, device) and start.kv_dtype is None and start.attention != "eager":
+        smaller = least_offload(case.replace(kv_dtype="q8_0", attention="flash"), model, device)
+        if not _moves_layers(smaller, case, model, device):
+            return smaller
+    return placed
 
 
 def _moves_layers(placed: Generate, asked: Generate, model: Architecture, device: Device) -> bool:
@@ -138,8 +149,8 @@ def is_offloaded(result: Result) -> bool:
 def _ranked(results: list[Result], limits: Limits) -> list[Result]:
     """The winner, and then by accuracy those that no larger file beats on speed."""
     ordered = sorted(results, key=lambda result: (-_bits(result), result.metrics.get("cost", 0), result.total_ms))
-    whole = (result for result in ordered if not is_offloaded(result) and _bits(result) >= _LEAST_GOOD_BITS)
-    usual = (result for result in ordered if _is_usual_size(result))
+    whole = (result for result in ordered if not is_offloaded(result) and _file_type(result) not in _POOR_FILE_TYPES)
+    usual = (result for result in ordered if _file_type(result) not in _LARGE_FILE_TYPES)
     # A limit on time already says how much speed is enough.
     best = ordered[0] if limits.keys() - {"cost"} else next(whole, None) or next(usual, ordered[-1])
     others: list[Result] = []
@@ -149,8 +160,8 @@ def _ranked(results: list[Result], limits: Limits) -> list[Result]:
     return [best, *others]
 
 
-def _is_usual_size(result: Result) -> bool:
-    return result.case.given().get("quantization") == USUAL_FILE_TYPE or _bits(result) <= _MOST_OFFLOADED_BITS
+def _file_type(result: Result) -> object:
+    return result.case.effective().get("quantization")
 
 
 def _with_cost(result: Result, price: float | None) -> Result:

@@ -9,13 +9,21 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from steptime.ops.ggml import GGML_BACKENDS, Build, GgmlAttention, GgmlCopy, GgmlMatmul, GgmlStream, Packing
+from steptime.ops.ggml import (
+    GGML_BACKENDS,
+    NO_MATRIX_UNITS,
+    Build,
+    GgmlAttention,
+    GgmlCopy,
+    GgmlMatmul,
+    GgmlStream,
+    Packing,
+)
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer, smooth_max
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 
 _TWO_FP32_PIPES = ("ampere-gddr", "ada", "hopper", "blackwell", "blackwell-gddr", "rdna3", "rdna4")
-_NO_MATRIX_UNITS = ("pascal", "rdna2")
 # Matrix units wait for the lanes that scale their results, so no kernel passes this multiple of the lanes' rate.
 _MATRIX_LANES = 8
 _HBM = ("volta", "ampere", "hopper", "blackwell", "cdna1", "cdna2", "cdna3", "cdna4")
@@ -203,7 +211,7 @@ class _Processors:
         device, lanes = self._device, self._lanes_tflops(build, c)
         if build.backend == "cpu":
             return lanes
-        if device.generation in _NO_MATRIX_UNITS:
+        if device.generation in NO_MATRIX_UNITS:
             return lanes * c["ggml_lanes_matmul_share"] / c[f"ggml_{build.backend}_matmul_share"]
         # A GeForce card's datasheet rate is halved by fp32 sums, which these kernels avoid.
         if device.vendor == "nvidia":
@@ -246,7 +254,7 @@ class GgmlMatmulCost(_GgmlCost):
         self.by_vector = np.array([op.by_vector for op in operators])
         self.routed = self.active < self.matrices
         self.by_cublas = np.array([op.build.backend == "cuda" and op.packing == Packing(2) for op in operators])
-        self.by_cublas &= device.generation not in _NO_MATRIX_UNITS
+        self.by_cublas &= device.generation not in NO_MATRIX_UNITS
         self.cublas_rate = 1e6 * _CUBLAS_SHARE * max(device.fp16_tflops or 0, _MATRIX_LANES * _gpu_lanes_tflops(device))
         padding = _column(_ROW_PADDING[op.build.backend] for op in operators)
         self.padded_tokens = np.ceil(self.tokens / padding) * padding

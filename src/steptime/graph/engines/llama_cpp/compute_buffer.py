@@ -33,11 +33,10 @@ class _Node(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def compute_values(model: Architecture, cells: CacheCells, *, flash: bool, with_head: bool) -> float:
-    layers = layers_in_order(model)
-    first = layers[:_REPLAYED_LAYERS]
+    first = layers_in_order(model)[:_REPLAYED_LAYERS]
     graph = _GgmlGraph(model, cells, flash)
     hidden = graph.add(model.hidden)
-    *earlier, last = (*first, *(layer for layer, _ in model.layers if layer not in first))
+    *earlier, last = (*first, *(layer for layer, _ in model.layers if not any(layer is one for one in first)))
     for layer in earlier:
         hidden = graph.layer(layer, hidden)
     hidden = graph.layer(last, hidden, is_last=True)
@@ -54,11 +53,12 @@ class _GgmlGraph:
         self.nodes: list[_Node] = []
         #: Allocated before all else.
         self.inputs: list[int] = []
-        self._masks: dict[int, tuple[int, ...]] = {}
+        #: The inputs of attention, for the layers that slide and for those that do not.
+        self._masks: dict[bool, tuple[int, ...]] = {}
         # Room for embeddings that are given in place of tokens.
         self._input(model.hidden)
-        # Positions and the cache's indices. Small as they are, they keep some tensors out of a gap.
-        self._input(5)
+        # Positions, and the cache's indices.
+        self._input(4)
 
     def add(self, size: float, *sources: int, in_place: bool = False) -> int:
         self.nodes.append(_Node(size, sources, in_place))
@@ -84,7 +84,8 @@ class _GgmlGraph:
                     output = self._experts(block, normed)
             if is_last and block is layer.mixer:
                 # Only the rows that need logits go on, and the worst case is all of them.
-                output, residual = self.add(self.hidden, output), self.add(self.hidden, residual)
+                rows = self._input(1)
+                output, residual = self.add(self.hidden, output, rows), self.add(self.hidden, residual, rows)
             residual = self.add(self.hidden, output, residual, in_place=True)
         return residual
 
@@ -98,25 +99,25 @@ class _GgmlGraph:
         values = self.add(block.kv_heads * v_dim, normed)
         keys = rotated(block.kv_heads * block.head_dim)
         self.add(0, keys, values)
-        cells = self.cells.sliding if block.window else self.cells.full
-        return self._scores(queries, block.heads, v_dim, cells, block.kv_heads * v_dim)
+        return self._scores(queries, block.heads, v_dim, block.kv_heads * v_dim, slides=block.window is not None)
 
     def _latent_attention(self, block: LatentAttention, normed: int) -> int:
         queries = self.add(block.heads * (block.nope_dim + block.rope_dim), normed)
         absorbed = self.add(block.heads * block.kv_rank, queries)
         joined = self.add(block.heads * (block.kv_rank + block.rope_dim), absorbed, queries)
         self.add(0, self.add(block.kv_rank + block.rope_dim, normed))
-        return self._scores(joined, block.heads, block.kv_rank, self.cells.full, 0)
+        return self._scores(joined, block.heads, block.kv_rank, 0, slides=False)
 
-    def _scores(self, queries: int, heads: int, v_dim: int, cells: int, cached_values: int) -> int:
-        if cells not in self._masks and self.flash:
-            self._masks[cells] = (self.add(cells / 2, self._input(cells)),)
-        elif cells not in self._masks:
+    def _scores(self, queries: int, heads: int, v_dim: int, cached_values: int, *, slides: bool) -> int:
+        cells = self.cells.sliding if slides else self.cells.full
+        if slides not in self._masks and self.flash:
+            self._masks[slides] = (self.add(cells / 2, self._input(cells)),)
+        elif slides not in self._masks:
             # Values are cached transposed, so each one has a 64-bit index.
-            self._masks[cells] = (self._input(2 * cached_values), self._input(cells))
+            self._masks[slides] = (self._input(2 * cached_values), self._input(cells))
         if self.flash:
-            return self.add(self.hidden, self.add(heads * v_dim, queries, *self._masks[cells]))
-        weights = self.add(heads * cells, self.add(heads * cells, queries), *self._masks[cells], in_place=True)
+            return self.add(self.hidden, self.add(heads * v_dim, queries, *self._masks[slides]))
+        weights = self.add(heads * cells, self.add(heads * cells, queries), *self._masks[slides], in_place=True)
         by_head = self.add(heads * v_dim, weights)
         return self.add(self.hidden, self.add(heads * v_dim, by_head))
 

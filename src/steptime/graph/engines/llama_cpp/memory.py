@@ -51,10 +51,11 @@ def allocations(loaded: LoadedModel, requests: int, context: int) -> Allocations
     # By GPU, and under None for the host.
     held: dict[int | None, float] = defaultdict(float)
     cached: dict[int | None, float] = defaultdict(float)
+    layer_cache = {id(layer): _cache_bytes(loaded, layer.mixer, cells) for layer, _ in loaded.model.layers}
     for layer, tensors, gpu, experts_on_gpu in loaded.placed:
-        held[gpu] += tensors.bytes - tensors.experts.bytes
+        held[gpu] += tensors.dense.bytes + tensors.other_bytes
         held[gpu if experts_on_gpu else None] += tensors.experts.bytes
-        cached[gpu] += requests * _cache_bytes(loaded, layer.mixer, cells)
+        cached[gpu] += requests * layer_cache[id(layer)]
     # A GPU gets its own copy of a tied head. Metal and the CPU read both uses from the one mapped file.
     if not weights.tied or (loaded.head_gpu is not None and settings.build.backend != "metal"):
         held[loaded.head_gpu] += weights.head.bytes
@@ -95,9 +96,11 @@ def _compute_bytes(loaded: LoadedModel, cells: CacheCells, requests: int, gpu: i
         return size
     # To read a prompt, the first GPU takes in the CPU's matrices one at a time. A layer has three of experts.
     copied = (one.weights.experts.bytes or one.weights.dense.bytes for one in loaded.placed if not one.experts_on_gpu)
-    layers_only = 4 * compute_values(loaded.model, cells, flash=settings.flash, with_head=False) * settings.ubatch
-    largest = max(copied, default=0) / 3
-    return max(size, layers_only + largest) if largest else size
+    if not (largest := max(copied, default=0) / 3):
+        return size
+    return max(
+        size, largest + 4 * settings.ubatch * compute_values(loaded.model, cells, flash=settings.flash, with_head=False)
+    )
 
 
 def memory_and_verdict(case: Generate, loaded: LoadedModel, taken: Allocations) -> tuple[Memory, Verdict]:

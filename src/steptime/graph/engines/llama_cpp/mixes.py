@@ -61,16 +61,19 @@ class _Place(NamedTuple):
 def planned_tensors(model: Architecture, file_type: str) -> list[GgufTensor]:
     """The tensors of the file that quantising `model` would make."""
     mix, layers = _Mix(model, file_type), layers_in_order(model)
-    matrices = [(number, *matrix) for number, layer in enumerate(layers) for matrix in _matrices(layer)]
+    of_layer = {id(layer): list(_matrices(layer)) for layer, _ in model.layers}
+    matrices = [(number, *matrix) for number, layer in enumerate(layers) for matrix in of_layer[id(layer)]]
     values = [number for number, name, _ in matrices if name in _VALUES]
     tensors = []
     for number, name, shape in matrices:
         place = _Place(values.index(number), len(values)) if name in _VALUES else _Place(number, len(layers))
         tensors.append(_tensor(name, number, shape, mix.type_of(name, place)))
-    for number, layer in enumerate(layers):
-        # Norms, biases, routers and convolutions stay in 32 bits.
-        rest = model.layer_params(layer) - sum(prod(shape) for _, shape in _matrices(layer))
-        tensors.append(_tensor("unquantized", number, (rest,), "f32"))
+    # Norms, biases, routers and convolutions stay in 32 bits.
+    rest = {
+        id(layer): model.layer_params(layer) - sum(prod(shape) for _, shape in of_layer[id(layer)])
+        for layer, _ in model.layers
+    }
+    tensors += (_tensor("unquantized", number, (rest[id(layer)],), "f32") for number, layer in enumerate(layers))
     table = (model.hidden, model.vocab)
     tensors.append(_tensor("token_embd", None, table, mix.head() if model.tied else mix.embedding()))
     if not model.tied:

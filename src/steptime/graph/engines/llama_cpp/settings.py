@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from steptime.ops.ggml import GGML_BACKENDS, Build
+from steptime.ops.ggml import GGML_BACKENDS, NO_MATRIX_UNITS, Build
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
 from steptime.spec.device import Device
@@ -14,9 +14,9 @@ USUAL_UBATCH = 512
 #: What Ollama and LM Studio download unless told otherwise.
 USUAL_FILE_TYPE = "q4_k_m"
 # Builds that changed the defaults or the kernels, to within a few weeks.
-_QUANTIZED_MATMUL_BUILD = 3218
 _FLASH_BY_DEFAULT_BUILD = 6325
 _FUSED_BUILD = 6800
+_QUANTIZED_MATMUL_BUILDS = {"cuda": 3218, "rocm": _FUSED_BUILD}
 _BACKENDS = {"nvidia": ("cuda", "vulkan"), "amd": ("rocm", "vulkan"), "intel": ("vulkan",), "apple": ("metal",)}
 _GGUF_NAMES = {"none": "f16", "fp16": "f16", "fp32": "f32"}
 _NEAREST_TYPES = {"int8": "q8_0", "fp8": "q8_0", "int4": "q4_k_m", "nvfp4": "q4_k_m"}
@@ -52,7 +52,7 @@ def settings_of(case: Generate, model: Architecture, device: Device) -> LoadSett
         case.gpus,
         gpu_layers,
         cpu_experts=min(case.cpu_experts or 0, max(gpu_layers - 1, 0)),
-        unpacks_first=backend == "cuda" and number < _QUANTIZED_MATMUL_BUILD and device.supports("tf32"),
+        unpacks_first=number < _QUANTIZED_MATMUL_BUILDS.get(backend, 0) and device.generation not in NO_MATRIX_UNITS,
     )
 
 

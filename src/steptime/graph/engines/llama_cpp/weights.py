@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,12 +43,11 @@ class LayerTensors(NamedTuple):
     #: Norms, biases and the router.
     other_bytes: float
 
-    @property
-    def bytes(self) -> float:
-        return self.dense.bytes + self.experts.bytes + self.other_bytes
 
+@dataclass(frozen=True, eq=False)
+class GgufWeights:
+    """Compared by identity, which makes it a cheap cache key."""
 
-class GgufWeights(NamedTuple):
     layers: tuple[LayerTensors, ...]
     #: The tables that tokens are looked up in, which llama.cpp always leaves with the CPU.
     embedding_bytes: float
@@ -59,12 +59,18 @@ class GgufWeights(NamedTuple):
 
 
 def weights_of(model: str, architecture: Architecture, file_type: str, stated_bytes: int | None) -> GgufWeights:
-    if not names_gguf_file(model):
-        return _planned(architecture, file_type, stated_bytes)
+    if names_gguf_file(model):
+        return _of_file(model, architecture)
+    return _planned(architecture, file_type, stated_bytes)
+
+
+@lru_cache(maxsize=64)
+def _of_file(model: str, architecture: Architecture) -> GgufWeights:
+    """A file that has changed has a new `architecture`, and so is summed again."""
     from steptime.spec.models.gguf.load import load_gguf
 
     file = load_gguf(model)
-    return _summed(file.tensors, architecture.depth)._replace(file_bytes=file.file_bytes)
+    return _summed(file.tensors, architecture.depth, file.file_bytes)
 
 
 @lru_cache(maxsize=512)
@@ -72,8 +78,8 @@ def _planned(model: Architecture, file_type: str, stated_bytes: int | None) -> G
     tensors = planned_tensors(model, file_type)
     if stated_bytes:
         tensors = _scaled_to(stated_bytes, tensors, file_type)
-    weights = _summed(tuple(tensors), model.depth)
-    return weights._replace(file_bytes=stated_bytes or weights.tensor_bytes + model.vocab * _HEADER_BYTES_PER_TOKEN)
+    with_header = sum(tensor.bytes for tensor in tensors) + model.vocab * _HEADER_BYTES_PER_TOKEN
+    return _summed(tensors, model.depth, stated_bytes or with_header)
 
 
 def _scaled_to(stated_bytes: int, tensors: Sequence[GgufTensor], file_type: str) -> list[GgufTensor]:
@@ -87,8 +93,7 @@ def _scaled_to(stated_bytes: int, tensors: Sequence[GgufTensor], file_type: str)
     return [tensor._replace(bytes=tensor.bytes * scale) for tensor in tensors]
 
 
-@lru_cache(maxsize=16)
-def _summed(tensors: tuple[GgufTensor, ...], depth: int) -> GgufWeights:
+def _summed(tensors: Sequence[GgufTensor], depth: int, file_bytes: float) -> GgufWeights:
     parts: dict[tuple[int | None, str], list[TensorGroup]] = defaultdict(list)
     for tensor in tensors:
         parts[tensor.layer, _part_of(tensor)].append(_group(tensor))
@@ -100,7 +105,7 @@ def _summed(tensors: tuple[GgufTensor, ...], depth: int) -> GgufWeights:
     tied, size = not parts[None, "output"], sum(tensor.bytes for tensor in tensors)
     embedding_bytes = sum(total(None, part).bytes for part in ("token_embd", "dense", "other"))
     return GgufWeights(
-        tuple(layers), embedding_bytes, total(None, "token_embd" if tied else "output"), tied, size, size
+        tuple(layers), embedding_bytes, total(None, "token_embd" if tied else "output"), tied, size, file_bytes
     )
 
 
