@@ -32,7 +32,8 @@ def server_engine(name: str) -> ServerEngine:
 
 
 def all_engines() -> list[Engine]:
-    return [_load(entry) for entry in (*TRAIN_ENGINES.values(), *GENERATE_ENGINES.values())]
+    """Leaves out those with cost models of their own, which hold their constants too."""
+    return [_load(entry) for entry in (*TRAIN_ENGINES.values(), *GENERATE_ENGINES.values()) if not entry.reads_gguf]
 
 
 def _load(entry: EngineEntry) -> Engine:

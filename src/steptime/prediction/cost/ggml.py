@@ -56,6 +56,7 @@ class _EachBackend(NamedTuple):
 
 
 _EACH_BACKEND = {
+    "step_us": _EachBackend("us", 250, 250, 0.7, "To build, start and wait for one pass."),
     "kernel_us": _EachBackend("us", 2, 2, 0.6, "To launch one kernel and wait for its last block, at 2 GHz."),
     "matmul_us": _EachBackend("us", 4, 4, 0.6, "The same for a matmul, which quantises its input first."),
     "bandwidth": _EachBackend("of peak", 0.88, 0.7, 0.12, "Of datasheet bandwidth, reading weights.", 1),

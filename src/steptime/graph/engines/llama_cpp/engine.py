@@ -1,4 +1,4 @@
-"""The engine. Its kernels' constants are in prediction/cost/ggml.py."""
+"""The engine. Its constants are in prediction/cost/ggml.py, so that predicting for others need not import it."""
 
 from steptime.graph.batch import Batch
 from steptime.graph.engines.base import GenerateEngine, Room
@@ -13,19 +13,13 @@ from steptime.graph.graph import Stage
 from steptime.graph.replica import Replica
 from steptime.graph.setup import Kernels
 from steptime.graph.storage import UNQUANTIZED, Storage
-from steptime.ops.ggml import GGML_BACKENDS
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
-from steptime.spec.constant import Constant
 from steptime.spec.device import Device
 
 
 class LlamaCpp(GenerateEngine):
     name = "llama.cpp"
-    constants = tuple(
-        Constant(f"ggml_{backend}_step_us", "us", 250, 0.7, "engine", "To build, start and wait for one pass.")
-        for backend in GGML_BACKENDS
-    )
 
     def storage(self, architecture: Architecture, device: Device, quantization: str | None) -> Storage:
         """Blocks are traced unquantised, since a tensor's type also depends on its layer."""

@@ -125,7 +125,8 @@ def _as_ggml(loaded: LoadedModel, launches: Iterable[Launch], site: _Site, token
 
 
 def _unpacked(loaded: LoadedModel, matmul: GgmlMatmul, role: str) -> list[Launch]:
-    if not loaded.settings.unpacks_first or matmul.by_vector or matmul.packing.size >= _FP16.size:
+    reads_packed = matmul.by_vector or role == "experts" or not loaded.settings.unpacks_first
+    if reads_packed or matmul.packing.size >= _FP16.size:
         return [Launch(matmul, role)]
     moved = matmul.matrices * matmul.outputs * matmul.inputs * (matmul.packing.size + _FP16.size)
     return [Launch(GgmlStream(matmul.build, moved), "dequantize"), Launch(matmul._replace(packing=_FP16), role)]
