@@ -83,7 +83,7 @@ _EACH_BACKEND = {
 }
 _EARLY = {
     "early_kernel_ratio": "A launch in builds before the autumn of 2025, against today's.",
-    "early_matmul_ratio": "The same for a matmul of many rows.",
+    "early_matmul_ratio": "The same for many rows by quantised weights.",
     "early_flash_ratio": "The same for a prompt's flash attention.",
 }
 _ROUTING = (
@@ -287,7 +287,8 @@ class GgmlMatmulCost(_GgmlCost):
         routed_rows = self.tokens * self.active / touched + on.constant(c, "expert_rows")
         rows = np.where(self.routed, np.minimum(routed_rows, self.padded_tokens), self.padded_tokens)
         tiles = touched * np.ceil(self.outputs / _TILE_OUTPUTS) * np.ceil(rows / _TILE_ROWS)
-        slowdown = (1 + on.constant(c, "idle_tiles") * self.sms / tiles) * on.early_ratio(c, "matmul")
+        slowdown = 1 + on.constant(c, "idle_tiles") * self.sms / tiles
+        slowdown *= 1 + (self.scaled + self.nested) * (on.early_ratio(c, "matmul") - 1)
         slowdown *= 1 + self.nested * (on.constant(c, "nested_matmul_ratio") - 1)
         rate = np.where(self.by_cublas, self.cublas_rate, on.matrix_rate(c) * on.constant(c, "matmul_share"))
         time_us: Array = 2 * touched * rows * self.weights * slowdown / rate
