@@ -55,8 +55,13 @@ def _record(fields: str, config: str, target: Target) -> Recording:
     # Imported before the fork, so that a sweep pays for it once.
     import transformers.modeling_utils  # noqa: F401
 
-    hint = "Check that the config is whole, and that transformers can train it"
-    code = UserCode(f"the dry run of {case.model}", _TrainingLoop(case, json.loads(config)), repeat=True, hint=hint)
+    code = UserCode(
+        f"the dry run of {case.model}",
+        _TrainingLoop(case, json.loads(config)),
+        repeat=True,
+        hint="Check that the config is whole, and that transformers can train it",
+        timeout_hint="some recurrent models run Python for each token, so try a shorter --seq",
+    )
     return dry_run(code, target, RunLimits(steps=1, gpus=case.gpus))
 
 

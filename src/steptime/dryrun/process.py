@@ -28,6 +28,7 @@ class UserCode(NamedTuple):
     repeat: bool = False
     #: Follows the message of a failure.
     hint: str = "--show-output gives the traceback"
+    timeout_hint: str = "raise --timeout"
 
 
 class RunLimits(NamedTuple):
@@ -64,7 +65,7 @@ def dry_run(code: UserCode, target: Target, limits: RunLimits) -> Recording:
             child = os.fork()
         if not child:
             _be_child(code, target, limits, scratch)
-        status = _wait(child, code.name, limits.timeout_s)
+        status = _wait(child, code, limits.timeout_s)
         if not (scratch / "answer").is_file():
             raise SteptimeError(f"{code.name} ended with status {status} before its dry run did{_said(scratch)}")
         # Written by the child above, in a folder that only this user can enter.
@@ -74,12 +75,12 @@ def dry_run(code: UserCode, target: Target, limits: RunLimits) -> Recording:
         return answer
 
 
-def _wait(child: int, name: str, timeout_s: float) -> int:
+def _wait(child: int, code: UserCode, timeout_s: float) -> int:
     deadline = time.monotonic() + timeout_s
     try:
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             if time.monotonic() > deadline:
-                raise SteptimeError(f"{name} had not taken its steps after {timeout_s:g} s; raise --timeout")
+                raise SteptimeError(f"{code.name} had not taken its steps after {timeout_s:g} s; {code.timeout_hint}")
             time.sleep(_POLL_S)
     except BaseException:
         os.kill(child, signal.SIGKILL)
