@@ -7,8 +7,9 @@ from math import exp, hypot, log
 from typing import NamedTuple
 
 from steptime.dryrun.recording import GRADIENT_REDUCTION, QueuedCall, RecordedStep, Recording, Segment
+from steptime.graph.blocks.sdpa import CUDNN_MAX_HEAD_DIM
 from steptime.graph.graph import Graph, Launch, Memory, Stage
-from steptime.graph.setup import has_grouped_mm
+from steptime.graph.setup import has_grouped_mm, prefers_cudnn
 from steptime.ops.attention import FusedAttention
 from steptime.ops.gemm import Gemm
 from steptime.ops.operator import Operator
@@ -32,6 +33,8 @@ _PARTS = ("weights", "gradients", "optimizer", "activations", "buffers")
 _ROLES = {"mm": "matmul", "addmm": "matmul", "bmm": "matmul", "_to_copy": "cast"}
 # Bytes give only a lower bound on a kernel's time. This is how many times longer such kernels are allowed to take.
 _UNMODELLED_REACH = 4
+# Only some builds of torch let SDPA pick cuDNN. This constant sets its time between that and FlashAttention's.
+_SDPA_BUILD = "sdpa_build_ratio"
 _NOTABLE_SHARE = 0.01
 _UNEVEN_STEPS = 1.05
 
@@ -122,6 +125,8 @@ def _stages(step: RecordedStep, device: Device, several_gpus: bool) -> Iterator[
             reductions = [queued for queued in calls if queued.call.name == GRADIENT_REDUCTION]
             calls = [queued for queued in calls if queued.call.name != GRADIENT_REDUCTION]
             stage = Stage(name, _launches(calls, device), overlapped=_launches(reductions, device))
+            if any(_is_cudnn(launch.op) for launch in stage.launches):
+                stage = stage._replace(ratios=(("attention", _SDPA_BUILD),))
             counts = Counter(segment.phase == "backward" and not queued.recomputed for queued in calls)
             queued = {"dispatch_us": counts[False], "backward_dispatch_us": counts[True]}
             if name == "optimizer":
@@ -164,7 +169,13 @@ def _on_device(name: str, kernels: Sequence[Operator], device: Device) -> Iterat
             kernel = kernel._replace(dtype="fp32")
         if isinstance(kernel, Gemm) and name == "_grouped_mm" and not has_grouped_mm(device, kernel.dtype):
             kernel, count = kernel._replace(batch=1), count * kernel.batch
+        if isinstance(kernel, FusedAttention) and kernel.head_dim <= CUDNN_MAX_HEAD_DIM:
+            kernel = kernel._replace(kernel="cudnn") if prefers_cudnn(device, kernel.dtype) else kernel
         yield kernel, count
+
+
+def _is_cudnn(kernel: Operator) -> bool:
+    return isinstance(kernel, FusedAttention) and kernel.kernel == "cudnn"
 
 
 def _main_format(graph: Graph) -> str:
@@ -180,7 +191,9 @@ def _shares(recording: Recording, job: Job, profile: Profile) -> list[tuple[Shar
     counts = Counter((queued.call, queued.site) for step in recording.steps for queued in _calls(step))
     kernels = {call: list(_on_device(call.name, call.kernels, job.device)) for call, _ in counts}
     distinct = list({kernel for launched in kernels.values() for kernel, _ in launched})
-    times_us = KernelTable(distinct, job.device, "step").time_us(profile.constants(job.device, job.case.host))
+    constants = profile.constants(job.device, job.case.host)
+    times_us = KernelTable(distinct, job.device, "step").time_us(constants)
+    times_us = times_us * [constants[_SDPA_BUILD] if _is_cudnn(kernel) else 1 for kernel in distinct]
     kernel_ms = dict(zip(distinct, (times_us / 1e3).tolist(), strict=True))
     times: list[dict[str, float]] = [{}, {}, {}]
     for (call, site), count in counts.items():

@@ -14,7 +14,7 @@ from steptime.spec.architecture import Architecture
 
 FLASH_MAX_HEAD_DIM = 256
 # The widest head for which SDPA lets cuDNN run a backward pass on every GPU.
-_CUDNN_MAX_HEAD_DIM = 128
+CUDNN_MAX_HEAD_DIM = 128
 _OWN_INTERFACES = {"flash": "flash2", "flash3": "flash3", "cudnn": "cudnn"}
 
 
@@ -81,7 +81,7 @@ def trace_copy_back(tape: Tape, width: int) -> None:
 def may_pick_cudnn(model: Architecture, kernels: Kernels) -> bool:
     if not (kernels.attention == "sdpa" and kernels.prefers_cudnn):
         return False
-    return any(block.head_dim <= _CUDNN_MAX_HEAD_DIM for block in attention_blocks(model))
+    return any(block.head_dim <= CUDNN_MAX_HEAD_DIM for block in attention_blocks(model))
 
 
 def _choose_kernel(setup: PassSetup, heads: Heads) -> _Choice:
@@ -91,7 +91,7 @@ def _choose_kernel(setup: PassSetup, heads: Heads) -> _Choice:
         return _Choice("eager", reads_mask=True)
     if asked in _OWN_INTERFACES and narrow and not heads.sparse:
         return _Choice(_OWN_INTERFACES[asked], reads_mask=False)
-    cudnn = setup.kernels.prefers_cudnn and heads.head_dim <= _CUDNN_MAX_HEAD_DIM
+    cudnn = setup.kernels.prefers_cudnn and heads.head_dim <= CUDNN_MAX_HEAD_DIM
     if setup.masked or heads.sparse or (heads.window is not None and heads.window <= setup.filled_window):
         return _Choice("cudnn" if cudnn else "efficient", reads_mask=True)
     if cudnn:
