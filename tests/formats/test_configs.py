@@ -233,6 +233,8 @@ def test_what_is_not_modelled_is_named(write, settings, named):
         (AXOLOTL | {"rl": "ebft"}, "a.yaml", "EBFT"),
         (FACTORY | {"stage": "ppo"}, "a.yaml", "PPO"),
         (TRL, "my-ppo.yaml", "PPO"),
+        (SWIFT | {"tuner_type": "ful"}, "a.yaml", "tuner_type is 'ful'"),
+        (FACTORY | {"finetuning_type": "ful"}, "a.yaml", "finetuning_type is 'ful'"),
         (TRL | {"use_lora": True, "max_seq_length": 4096}, "a.yaml", "not read, since TRL 1.20 has no use_lora"),
         (TRL | {"colour": "red", "shape": "round"}, "a.yaml", "not read.*colour, shape"),
         ({"model": {"path": "gpt2"}, "max_length": 512}, "a.yaml", "a tool that is not read"),

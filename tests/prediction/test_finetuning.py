@@ -225,6 +225,12 @@ def test_trl_pads_for_cudnn_and_leaves_the_padding_out_of_its_loss():
     assert {("o_proj", 128), ("lm_head", 100)} <= rows
 
 
+def test_trls_tiles_need_no_narrow_copy_of_the_lm_head():
+    fields = {"engine": "trl", "method": "lora", "precision": "amp-bf16", "seq": 16}
+    tiled, plain = (predict(case(**fields, loss=loss)).peak_memory_bytes for loss in ("chunked", "plain"))
+    assert tiled < 4 * LLAMA.params + 2 * TABLE < plain
+
+
 def test_a_sharded_trainer_runs_amp_as_mixed_precision():
     sharded = {"engine": "trl", "gpus": 4, "sharding": "fsdp"}
     assert parts(**sharded, precision="amp-bf16") == parts(**sharded, precision="mixed-bf16")

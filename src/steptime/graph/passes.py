@@ -1,5 +1,6 @@
 """A whole model's pass, traced once for each set-up and then sized for any batch."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -61,6 +62,8 @@ def training_pass(model: Architecture, setup: PassSetup, loss: str, recompute: R
     if setup.trains_head or loss not in WHOLE_LOSSES:
         # The LM head's input, for its weight's gradient or to compute the logits again.
         ends.hold(saved=model.hidden * setup.size * ends.saved_input_share)
+    # The tiled loss casts the LM head a tile at a time, so autocast keeps no copy of it.
+    ends_saved = replace(ends.footprint.saved, fixed=0) if loss == "tiled" else ends.footprint.saved
     return TrainingPass(
         setup,
         layers,
@@ -70,7 +73,7 @@ def training_pass(model: Architecture, setup: PassSetup, loss: str, recompute: R
         saved=sum((each.kept * tape.layers for each, tape in zip(checkpoints, layers, strict=True)), Bytes()),
         ends_forward=Program(ends.forward.records),
         ends_backward=Program(ends.backward.records),
-        ends_saved=ends.footprint.saved,
+        ends_saved=ends_saved,
         loss=trace_loss(model, setup, loss),
     )
 

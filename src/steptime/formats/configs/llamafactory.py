@@ -83,6 +83,8 @@ def _read_arguments(settings: Settings) -> None:
 
 def _read_method(settings: Settings) -> None:
     tuning = settings.text("finetuning_type", default="lora").lower()
+    if tuning not in ("full", "freeze", "lora", "oft"):
+        raise settings.invalid(("finetuning_type",), "full, freeze, lora or oft")
     if tuning == "freeze":
         settings.unmodelled("finetuning_type", tuning, effects.PARTLY_FROZEN)
     if tuning in ("full", "freeze"):

@@ -3,6 +3,7 @@
 from steptime.formats.configs import adapters, choices, effects, objectives, trainer
 from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
+from steptime.spec.errors import either
 
 NAME, ENGINE = "ms-swift 4.6", "ms-swift"
 MARKS = frozenset(
@@ -24,6 +25,19 @@ _LABELS = {
     "use_galore": Label("GaLore", effects.LESS_STATE),
     "enable_*_loss": Label("another loss", effects.WHOLE_LOGITS),
 }
+_TUNERS = (
+    "lora",
+    "lora_llm",
+    "longlora",
+    "adalora",
+    "llamapro",
+    "adapter",
+    "vera",
+    "boft",
+    "fourierft",
+    "reft",
+    "bone",
+)
 _CPU = {"device": "cpu"}
 # The DeepSpeed configs that ms-swift ships under these names.
 _DEEPSPEED_PRESETS: dict[str, dict[str, object]] = {
@@ -84,6 +98,8 @@ def _read_method(settings: Settings) -> None:
         settings.get("lora_rank", "lora_dropout", "target_modules")
         settings.put("method", "full")
         return
+    if tuner not in _TUNERS:
+        raise settings.invalid(keys, either(("full", *_TUNERS)))
     if tuner != "lora":
         settings.unmodelled(keys[0], tuner, effects.OTHER_ADAPTERS)
     adapters.read_bits(
