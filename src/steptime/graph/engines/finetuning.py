@@ -54,6 +54,12 @@ class FineTuningEngine(TransformersTraining):
         is_sharded = case.gpus > 1 and case.sharding != "ddp" and case.method == "full"
         return case.precision.replace("amp-", "mixed-") if is_sharded else case.precision
 
+    def scheme(self, case: Train, replicas: float) -> Scheme:
+        """accelerate's FSDP2 casts the fp32 shards into each gather."""
+        scheme = super().scheme(case, replicas)
+        is_fsdp2 = scheme.weight_shards > 1 and case.sharding != "zero3" and not self.is_legacy(case)
+        return scheme._replace(casts_weights=is_fsdp2 and case.method == "full" and not case.updates_on_host)
+
     def matmul(self, case: Train, device: Device) -> str:
         """Autocast goes ahead on a GPU from before Ampere."""
         matmul = super().matmul(case, device)

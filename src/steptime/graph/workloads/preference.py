@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from steptime.graph.engines import train_engine
 from steptime.graph.flops import matmul_params
-from steptime.graph.graph import Graph
-from steptime.graph.workloads.train.lengths import lengths_of
-from steptime.graph.workloads.train.run import training_run
+from steptime.graph.graph import Graph, Memory
+from steptime.graph.workloads.train.lengths import lengths_of, split_context
+from steptime.graph.workloads.train.run import TrainingRun, training_run
 from steptime.graph.workloads.train.stages import scoring_stages
 from steptime.graph.workloads.train.step import lower_train, on_labels
 from steptime.spec.architecture import Architecture
@@ -54,11 +54,24 @@ def with_reference(graph: Graph, case: Train, architecture: Architecture, device
     else:
         memory = memory._replace(parts={**memory.parts, "reference": copy_bytes})
     if run.scheme.weight_shards > 1 and case.sharding != "zero3" and train_engine(case.engine).gathers_whole_reference:
-        # The all-gather's output, and the weights that are copied out of it.
-        buffers = max(memory.parts.get("buffers", 0), 2 * run.weights.weight_bytes)
-        memory = memory._replace(parts={**memory.parts, "buffers": buffers})
+        memory = max(memory, _while_gathered(memory, case, run), key=lambda each: each.peak_bytes)
     note = "The reference is a frozen copy of the model; if its scores are precomputed, set reference false."
     return graph._replace(memory=memory, assumptions=(*graph.assumptions, note))
+
+
+def _while_gathered(memory: Memory, case: Train, run: TrainingRun) -> Memory:
+    """The reference runs between the model's forward and backward passes."""
+    lengths, weights = lengths_of(case), run.weights
+    longest = split_context(case.batch, case.seq, case.context_parallel)
+    parts = {
+        **{part: memory.parts.get(part, 0) for part in ("weights", "reference")},
+        "optimizer": run.update.state_bytes,
+        "gradients": weights.gradient_bytes / run.scheme.gradient_shards if case.micro_steps > 1 else 0,
+        "activations": run.pass_over(case.seq, masked=lengths.ragged).saved.at(longest),
+        # The all-gather's output, and the weights that are copied out of it.
+        "buffers": 2 * weights.weight_bytes,
+    }
+    return memory._replace(parts={part: size for part, size in parts.items() if size}, moment="in the reference pass")
 
 
 def with_scoring(
