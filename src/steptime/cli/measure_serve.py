@@ -35,8 +35,17 @@ def serve(
     from steptime.api.measure_serve import measure_serve
     from steptime.reporting.results import write_results
 
-    options = {"served_name": served_name, "api_key": api_key, "runs": runs, "timeout_s": timeout, "store": store}
-    results = measure_serve(url, model, progress=say, **(fields | options))
+    results = measure_serve(
+        url,
+        model,
+        served_name=served_name,
+        api_key=api_key,
+        runs=runs,
+        timeout_s=timeout,
+        store=store,
+        progress=say,
+        **fields,
+    )
     write_results(results, format, (*_SHOWN, "cost_per_million_tokens"))
     warn(warning for result in results for warning in result.warnings)
     if failures := [result.message for result in results if result.status != "ok"]:

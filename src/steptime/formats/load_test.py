@@ -10,7 +10,7 @@ from typing import Any
 from steptime.formats.importing import Fields, Importing, imported, present
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import LATENCIES, PERCENTILES, percentile_metric
-from steptime.spec.result import Result
+from steptime.spec.result import Cell, Result
 
 UNNAMED_MODEL = "unnamed"
 #: "mean", "std", or a percentile such as "p99".
@@ -79,7 +79,7 @@ def serve_result(test: LoadTest, importing: Importing) -> Result:
         importing.note(f"only for tracking; to calibrate on it too, give {' '.join(flags)}")
     else:
         importing.note(f"taken as {case.engine} on {case.total_gpus} GPU(s) in {case.precision}; flags change these")
-    tags = {"completed": test.completed, "failed": test.failed, "asked_load": asked_load}
+    tags: dict[str, Cell] = {"completed": test.completed, "failed": test.failed, "asked_load": asked_load}
     tags |= {"output_tokens_per_s": metrics.get("tokens_per_s")}
     tags |= {"mean_prompt": test.prompt, "mean_new_tokens": test.new_tokens}
     result = imported(case, metrics, tags, timestamp=test.timestamp)

@@ -132,7 +132,8 @@ async def _first_accepted(
                 break
         refusals.append((probe.http_status in (404, 405), f"{address.base}/{route} gave: {probe.fault}"))
     # A route that exists says more than one that does not.
-    raise SteptimeError(f"the server did not complete a short prompt for {model.name}; {min(refusals)[1]}")
+    _, refusal = min(refusals, key=lambda refusal: refusal[0])
+    raise SteptimeError(f"the server did not complete a short prompt for {model.name}; {refusal}")
 
 
 async def _probe(session: aiohttp.ClientSession, endpoint: Endpoint, words: int) -> TimedRequest:

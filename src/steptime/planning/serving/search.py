@@ -163,7 +163,7 @@ class FleetSearch:
         def sizes(decode: ReplicaLayout, prefill: ReplicaLayout) -> list[int]:
             return [ceil(self._needed(decode, decodes_only=True)), ceil(rate / prefill.estimate.prefills_per_s)]
 
-        def cost(pair: tuple[ReplicaLayout, ReplicaLayout], counts: Sequence[int]) -> float:
+        def cost(pair: Sequence[ReplicaLayout], counts: Sequence[int]) -> float:
             return sum(layout.hourly * count for layout, count in zip(pair, counts, strict=True))
 
         families = defaultdict(list)

@@ -84,7 +84,7 @@ class Trials:
         if (case := layout.case) not in self._deployments:
             fields = {name: value for name, value in case.given().items() if name not in _LOAD_FIELDS}
             fields |= {"prompt": max(case.prefix_tokens, 1), "new_tokens": 1, "max_len": longest_request(case)}
-            job = prepare(Serve(**fields | {"requests": 1, "replicas": 1}), layout.device)
+            job = prepare(Serve(**fields).replace(requests=1, replicas=1), layout.device)
             self._deployments[case] = simulate_job(job, self.profile.constants(job.device, case.host)).deployment
         return self._deployments[case]
 
