@@ -103,6 +103,7 @@ def _measuring(choose: Callable[..., _Source]) -> Command:
     epilog=examples(
         "measure train cs336-small --phase forward,step --compile false,true --seq 128",
         "measure train llama-3.2-1b --method full,lora --batch 1,2,4,8 --gpus 1,2",
+        "measure train qwen3-0.6b --engine trl --method lora --objective sft,dpo,grpo",
         "measure train --from-config my-axolotl.yaml",
     )
 )
@@ -113,14 +114,16 @@ def train(
     model: OptionalModelArgument = None,
     from_config: ConfigOption = None,
 ) -> _Source:
-    """Time a training step on transformers and peft."""
+    """Time a training step, in a plain loop on transformers or in TRL."""
     if from_config is None:
         if model is None:
             raise SteptimeError("give a MODEL (see `steptime models`), or --from-config FILE")
         return _Source(expand(kind="train", model=model, **fields))
+    from steptime.measurement.trainers.registry import needs_other_engine
+
     config = read_and_report(from_config)
     cases = config.cases(model=model, **fields)
-    if "engine" not in fields and cases[0].engine != Train.model_fields["engine"].default:
+    if "engine" not in fields and any(map(needs_other_engine, cases)):
         stand_ins = [config.in_bare_loop(case) for case in cases]
         cases = [case for case, _ in stand_ins]
         say(stand_ins[0][1])

@@ -21,7 +21,7 @@ from steptime.spec.version import __version__
 
 TorchDevice = Literal["cuda", "mps", "cpu"]
 Runnable = TypeVar("Runnable", bound=Train | Generate | Op)
-_LIBRARIES = ("torch", "transformers", "peft", "triton", "bitsandbytes")
+_LIBRARIES = ("torch", "transformers", "peft", "trl", "triton", "bitsandbytes")
 
 
 class Hardware(NamedTuple):

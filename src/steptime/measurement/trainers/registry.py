@@ -1,6 +1,7 @@
 """The runner of each training engine that steptime can measure."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from steptime.measurement.trainers import loop, trl
 from steptime.measurement.trainers.runner import COMMON_FIELDS, TrainRunner
@@ -9,6 +10,18 @@ from steptime.spec.errors import either
 from steptime.spec.result import cell_text
 
 TRAINERS = {"transformers": loop.RUNNER, "trl": trl.RUNNER}
+
+
+def needs_other_engine(case: Train) -> bool:
+    """Whether a config file's case cannot run in its own tool here, while the plain loop could stand in."""
+    if case.engine not in TRAINERS:
+        return True
+    runner = TRAINERS[case.engine]
+    if runner is loop.RUNNER or not _runs(loop.RUNNER, "objective", case.objective):
+        return False
+    is_missing = runner.extra is not None and find_spec(runner.extra) is None
+    asked = case.effective().items() & case.given().items()
+    return is_missing or not all(_runs(runner, name, value) for name, value in asked)
 
 
 def unrun_settings(case: Train) -> Iterator[str]:
