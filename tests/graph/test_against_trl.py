@@ -31,6 +31,12 @@ DEEP = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "v
 DEEP |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": False}
 
 
+@pytest.fixture(autouse=True)
+def head_as_on_a_gpu(monkeypatch):
+    """There it takes only the tokens that have labels."""
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True)
+
+
 def job_of(model, **fields):
     # A CPU keeps dropout's mask in the input's format, where a GPU keeps a byte.
     return prepare(Train(model=model, engine="trl", device="a100-sxm-80gb", lora_dropout=0, **fields))
@@ -127,7 +133,8 @@ def test_matmuls_of_grpo_from_generation_to_the_last_update(config_file, tmp_pat
 
 @pytest.fixture
 def deep(config_file, monkeypatch):
-    # TRL allocates a whole tile of logits however few words there are, and it would dwarf this model.
+    # A tile of logits is 32,768 words wide however few there are, and it would dwarf this model.
+    monkeypatch.setattr("steptime.graph.blocks.loss._TILE_WORDS", DEEP["vocab_size"])
     monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", DEEP["vocab_size"])
     return config_file("llama", **DEEP)
 
@@ -174,7 +181,7 @@ def stage_collectives():
 @pytest.mark.skipif(not hasattr(dist, "all_gather_single"), reason="FSDP2 in this torch calls other collectives")
 def test_peak_memory_on_two_fsdp2_ranks(deep, tmp_path):
     shared = {"gpus": 2, "sharding": "fsdp", "precision": "fp32", "batch": 1, "seq": 8}
-    variants = [{}, {"accumulation": 2}, {"batch": 2, "seq": 64, "checkpointing": False}]
+    variants = [{"precision": "amp-bf16"}, {"accumulation": 2}, {"objective": "dpo"}, {"seq": 128, "checkpointing": False}]
     jobs = [job_of(deep, **shared | fields) for fields in variants]
     # Forks inherit what is imported by now.
     assert trl.SFTTrainer
