@@ -181,7 +181,12 @@ def stage_collectives():
 @pytest.mark.skipif(not hasattr(dist, "all_gather_single"), reason="FSDP2 in this torch calls other collectives")
 def test_peak_memory_on_two_fsdp2_ranks(deep, tmp_path):
     shared = {"gpus": 2, "sharding": "fsdp", "precision": "fp32", "batch": 1, "seq": 8}
-    variants = [{}, {"accumulation": 2}, {"seq": 128, "checkpointing": False}]
+    variants = [
+        {"precision": "amp-bf16"},
+        {"accumulation": 2},
+        {"objective": "dpo"},
+        {"seq": 128, "checkpointing": False},
+    ]
     jobs = [job_of(deep, **shared | fields) for fields in variants]
     # Forks inherit what is imported by now.
     assert trl.SFTTrainer
