@@ -98,6 +98,12 @@ def test_each_collective_spans_the_nodes_of_its_own_axis(train):
     assert spans == {("tp", 2, 1), ("cp", 2, 1), ("ep", 16, 2), ("pp", 2, 2)}
 
 
+@pytest.mark.parametrize(("sequence_parallel", "tokens"), [(True, TOKENS / 2), (False, TOKENS)])
+def test_a_stage_sends_the_tokens_that_it_holds(train, sequence_parallel, tokens):
+    work = train(DEEP, gpus=4, tensor_parallel=2, pipeline_parallel=2, sequence_parallel=sequence_parallel)
+    assert {op.bytes for _, _, op, _ in work.of(Collective, op="send").launches} == {tokens * m.HIDDEN * 2}
+
+
 def predicted(**fields):
     return predict(Train(**{"model": "llama-3.1-8b", "device": "h100-sxm", "engine": "megatron", "seq": 512} | fields))
 

@@ -27,6 +27,7 @@ _SYNONYMS = {
 }
 _NAMED_KINDS = ("kernel", "custom")
 _CACHED_CASES = 4096
+_TEXT_OR_EMPTY = frozenset((str, type(None)))
 
 
 class CaseRow(NamedTuple):
@@ -91,16 +92,14 @@ class CaseReader:
 
         With `as_stored`, the row is a result that steptime wrote, so a tag such as `tp` stays the tag that it was.
         """
-        cells = row.cells
-        texts = {
-            name: cell if type(cell) is str else row.text(name) or ""
-            for name in self._columns
-            if (cell := cells.get(name)) is not None
-        }
-        key = (as_stored, "source" in cells, *texts, *texts.values())
+        cells = tuple(map(row.cells.get, self._columns))
+        if not _TEXT_OR_EMPTY.issuperset(map(type, cells)):
+            cells = tuple(map(row.text, self._columns))
+        key = (as_stored, "source" in row.cells, cells)
         if (known := self._cases.get(key)) is None:
             if len(self._cases) > _CACHED_CASES:
                 self._cases.clear()
+            texts = {name: text for name, text in zip(self._columns, cells, strict=True) if text is not None}
             known = self._cases[key] = self._build(row, texts, as_stored)
         return known
 

@@ -8,16 +8,17 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import TextIO, cast
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, TextIO, cast
 
 from steptime.reporting.text import markdown_text, printable, spreadsheet_text
 from steptime.reporting.units import quantity
 from steptime.spec.metrics import base_metric
 from steptime.spec.result import Cell
+
+# rich is slow to import, and many commands draw no table.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
 
 Row = Mapping[str, Cell]
 _QUANTITY = re.compile(r"\(?[-+±$]?\d[\d.,]*( ?[A-Za-z%]{1,3})?\)?")
@@ -30,8 +31,10 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """Markup is off, so a user's [brackets] print as typed. Style with `Text`."""
+    from rich.console import Console
+
     stream = sys.stderr if stderr else sys.stdout
     file = stream if stream.isatty() else cast(TextIO, _Trimmed(stream))
     return Console(file=file, markup=False, highlight=False, emoji=False)
@@ -80,8 +83,11 @@ def write_rows(rows: Sequence[Row], format: Format, columns: Sequence[str] | Non
         console().print(terminal_table(rows, columns or every))
 
 
-def terminal_table(rows: Sequence[Row], columns: Sequence[str]) -> Table:
+def terminal_table(rows: Sequence[Row], columns: Sequence[str]) -> "Table":
     """Cells fold rather than lose their end, so no digit is ever cut off."""
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
         table.add_column(printable(column), justify="right" if _is_numeric(rows, column) else "left", overflow="fold")

@@ -10,8 +10,9 @@ from steptime.spec.validation import explain_invalid, version_label, whole_numbe
 GPUS_PER_NODE = 8
 
 # The upper bound keeps every product of sizes within a float's range.
-Count = Annotated[int, BeforeValidator(whole_number), Field(ge=1, le=10**18)]
-CountOrZero = Annotated[int, BeforeValidator(whole_number), Field(ge=0, le=10**18)]
+# Bounds that come first are checked in pydantic's compiled core, and later ones in Python.
+Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(whole_number)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0, le=1e18)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp-bf16", "amp-fp16", "mixed-bf16", "mixed-fp16", "fp8"]
 Quantization = Literal["none", "int8", "int4", "fp8", "nvfp4", "mxfp4"]
