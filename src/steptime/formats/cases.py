@@ -26,7 +26,9 @@ _SYNONYMS = {
     "forward+backward": "forward-backward",
 }
 _NAMED_KINDS = ("kernel", "custom")
-_CACHED_CASES = 4096
+# A case takes 3 kB, so many more would crowd the processor's cache and slow every row.
+_CACHED_CASES = 256
+_CACHED_VALUES = 4096
 _TEXT_OR_EMPTY = frozenset((str, type(None)))
 
 
@@ -142,7 +144,7 @@ class CaseReader:
     def _value(self, row: Row, name: str, text: str) -> Any:
         known = self._values[name]
         if text not in known:
-            if len(known) > _CACHED_CASES:
+            if len(known) > _CACHED_VALUES:
                 known.clear()
             known[text] = _locate(self._folder, name, read_field(row, name))
         return known[text]

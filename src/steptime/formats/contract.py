@@ -66,11 +66,12 @@ class _ResultReader:
         self._tags = tags
         self._sums: dict[str, float] = defaultdict(float)
         self._units = {column: METRICS[metric].unit for column in table.columns if (metric := base_metric(column))}
+        self._has_bytes = not _BYTE_METRICS.isdisjoint(table.columns)
         self._libraries = [column for column in table.columns if columns.is_version(column)]
         self._signs_of_prediction = {"basis", *(name for name in self._units if name.endswith(INTERVAL_SUFFIXES))}
 
     def read(self, row: Row) -> Result:
-        details = _read_details(row)
+        details = _read_details(row) if "details" in row.cells else None
         if details:
             row.cells.update(details.text)
         is_own_output = "source" in row.cells and row.keyword("source") in _SOURCES
@@ -78,7 +79,7 @@ class _ResultReader:
         if field_tags and "source" not in row.cells and case.kind in ("custom", "kernel"):
             self._note(f"kept as tags, since a {case.kind} case is known by its name alone: {', '.join(field_tags)}")
         metrics, ran_out = self._metrics(row)
-        if not is_own_output:
+        if self._has_bytes and not is_own_output:
             _check_bytes(row, metrics)
         result = Result(case, "imported", metrics=metrics)
         if field_tags or self._tags:

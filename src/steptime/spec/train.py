@@ -1,5 +1,6 @@
 """The case of one training step."""
 
+from itertools import filterfalse
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -185,7 +186,7 @@ class Train(BaseCase):
             idle.update(_ADAPTER_FIELDS)
         if self.method != "qlora" and self.quantization is None:
             idle.add("quantize_experts")
-        idle.update(name for name in _RARE_SWITCHES if not self.__dict__[name])
+        idle.update(filterfalse(self.__dict__.get, _RARE_SWITCHES))
         if self.method != "lora" or self.precision not in ("bf16", "fp16"):
             idle.add("autocast")
         if self.gpus == 1:

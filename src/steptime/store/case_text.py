@@ -1,7 +1,8 @@
 """A case as the JSON that the store holds, and as the JSON that its digests are made of."""
 
 import json
-from collections.abc import Hashable, Mapping
+import re
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from steptime.spec.identity import later_defaults, shape_of
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=lambda value: value.tolist()).encode
 _value_json = lru_cache(maxsize=4096, typed=True)(to_json)
 _CACHED_TEMPLATES = 256
+# JSON never holds this character bare.
+_GAP = "\0"
 
 
 class CaseText(NamedTuple):
@@ -26,9 +29,9 @@ class CaseText(NamedTuple):
 class _Template(NamedTuple):
     """The cases of one table mostly give the same few fields, so all else in their text is written once."""
 
-    #: `stored` has a `%s` for each of `given`, and `original` for those that `in_original` marks.
-    stored: str
-    original: str
+    #: `stored` has a gap for each of `given`, and `original` for those that `in_original` marks.
+    stored: list[str]
+    original: list[str]
     given: list[str]
     in_original: list[bool]
     #: The given fields that apply and were added since the first release, with their defaults.
@@ -48,7 +51,7 @@ def case_text(case: Case) -> CaseText:
     texts = tuple(map(_value_json, map(values.__getitem__, given)))
     added = later and {name: values[name] for name, default in later.items() if values[name] != default}
     added_text = to_json(sorted(added.items())) if added else ""
-    return CaseText(stored % texts, original % tuple(compress(texts, in_original)), added_text, tuple(added))
+    return CaseText(_filled(stored, texts), _filled(original, compress(texts, in_original)), added_text, tuple(added))
 
 
 def original_text(fields: Mapping[str, Any]) -> str:
@@ -61,19 +64,26 @@ def _template_of(case: Case) -> _Template:
     given = sorted(case.model_fields_set)
     # Defaults are written down too, so that a case keeps its meaning if a later release changes one.
     defaults = {name: value for name, value in effective.items() if name not in given}
-    members = ",".join(f'"{name}":%s' for name in given)
+    members = ",".join(f'"{name}":{_GAP}' for name in given)
     original = {name: value for name, value in sorted(effective.items()) if name not in later}
     # `nodes` counts as the number that it comes to, even where it was given as None.
     varying = (original.keys() & given) - {"nodes"}
-    items = (f'["{name}",%s]' if name in varying else _literal((name, value)) for name, value in original.items())
+    items = (f'["{name}",{_GAP}]' if name in varying else to_json((name, value)) for name, value in original.items())
     return _Template(
-        stored=f'{{"given":{{{members}}},"defaults":{_literal(defaults)}}}',
-        original=f"[{','.join(items)}]",
+        stored=_pieces(f'{{"given":{{{members}}},"defaults":{to_json(defaults)}}}'),
+        original=_pieces(f"[{','.join(items)}]"),
         given=given,
         in_original=[name in varying for name in given],
         later={name: default for name, default in later.items() if name in given and name in effective},
     )
 
 
-def _literal(value: object) -> str:
-    return to_json(value).replace("%", "%%")
+def _pieces(text: str) -> list[str]:
+    """Every second one is a gap."""
+    return re.split(f"({_GAP})", text)
+
+
+def _filled(pieces: list[str], texts: Iterable[str]) -> str:
+    whole = pieces.copy()
+    whole[1::2] = texts
+    return "".join(whole)

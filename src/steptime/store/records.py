@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import compress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from steptime.spec.case import CASE_TYPES, Case
 from steptime.spec.metrics import base_metric
@@ -16,7 +17,7 @@ from steptime.store.case_text import CaseText, case_text, to_json
 
 _DETAILS = ("metrics", "fits", "message", "warnings", "basis", "samples", "versions", "tags")
 _details_of = attrgetter(*_DETAILS)
-_CACHED_CASES = 4096
+_CACHED_CASES = 256
 # Those of release 0.1.0.
 _ORIGINAL_METRICS = (
     *("time_us", "step_ms", "tokens_per_s", "ttft_ms", "tpot_ms", "total_ms", "hours", "cost", "params", "mfu"),
@@ -25,7 +26,8 @@ _ORIGINAL_METRICS = (
 )
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     case: str
     device: str | None
     #: A digest of what was measured and how it came out, the same after an export and an import.
