@@ -1,7 +1,8 @@
 import pytest
 
 from steptime import Serve, SteptimeError
-from steptime.store.records import _encode_case, decode_case
+from steptime.store.case_text import case_text
+from steptime.store.records import decode_case
 
 
 def serve(**fields):
@@ -21,7 +22,7 @@ def test_a_size_that_is_not_given_follows_from_the_others(fields, gpus, tensor_p
     case = serve(**fields)
     assert (case.gpus, case.tensor_parallel) == (gpus, tensor_parallel)
     assert case.given().keys() == {"model", *fields}
-    assert decode_case(_encode_case(case)[0]).effective() == case.effective()
+    assert decode_case(case_text(case).stored, None).effective() == case.effective()
 
 
 def test_one_layout_spelt_two_ways_is_one_workload():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from steptime import Custom, Generate, Op, Train
+from steptime import Custom, Generate, Op, Serve, Train
 from steptime.spec.identity import identity_of
 from steptime.store.case_text import case_text
 
@@ -19,6 +19,10 @@ CASES = [
     Train(model="gpt2", gpus=4, tensor_parallel=2, engine_version="4.57"),
     Train(model="gpt2", gpus=4, tensor_parallel=1, engine_version=None),
     Generate(model="gpt2", price=1, batch=1),
+    Serve(model="gpt2", tensor_parallel=2),
+    Serve(model="gpt2", tensor_parallel=4),
+    Serve(model="gpt2", gpus=2),
+    Serve(model="gpt2", gpus=4),
     Op(op="gemm", m=1, n=2, k=3),
     Custom(name="a"),
 ]

@@ -35,9 +35,11 @@ def identity_of(case: Case) -> CaseIdentity:
 
 def shape_of(case: Case) -> Hashable:
     """Equal for cases whose `effective()` differs only in the values that they were given. It is far quicker."""
-    given, values = frozenset(case.model_fields_set), case.__dict__
-    unset = [name for name in given if values[name] is None]
-    return type(case), given, frozenset(case._idle_fields()), case.node_count, *unset
+    given, values = frozenset(case.model_fields_set), case.__dict__.copy()
+    for name in given:
+        values[name] = values[name] is None
+    # A field that was not given may still follow from the others, as a server's gpus does.
+    return type(case), given, frozenset(case._idle_fields()), case.node_count, tuple(values.values())
 
 
 @cache

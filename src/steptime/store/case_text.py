@@ -34,7 +34,7 @@ class _Template(NamedTuple):
     original: list[str]
     given: list[str]
     in_original: list[bool]
-    #: The given fields that apply and were added since the first release, with their defaults.
+    #: The fields added since the first release that may differ from their defaults, with those.
     later: dict[str, Any]
 
 
@@ -64,6 +64,7 @@ def _template_of(case: Case) -> _Template:
     given = sorted(case.model_fields_set)
     # Defaults are written down too, so that a case keeps its meaning if a later release changes one.
     defaults = {name: value for name, value in effective.items() if name not in given}
+    at_default = {name for name, value in defaults.items() if value == later.get(name)}
     members = ",".join(f'"{name}":{_GAP}' for name in given)
     original = {name: value for name, value in sorted(effective.items()) if name not in later}
     # `nodes` counts as the number that it comes to, even where it was given as None.
@@ -74,7 +75,7 @@ def _template_of(case: Case) -> _Template:
         original=_pieces(f"[{','.join(items)}]"),
         given=given,
         in_original=[name in varying for name in given],
-        later={name: default for name, default in later.items() if name in given and name in effective},
+        later={name: default for name, default in later.items() if name in effective and name not in at_default},
     )
 
 
