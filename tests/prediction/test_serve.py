@@ -187,6 +187,7 @@ def test_a_server_that_does_not_start_is_answered_with_remedies():
         ({"gpus": 2, "expert_parallel": 2}, "has no experts"),
         ({"pipeline_parallel": 64}, "32 layers"),
         ({"prompt": 10**12}, "past the limit"),
+        ({"data_parallel": 10**9}, "use replicas"),
         ({"rate": 1e-12}, "below the limit"),
         ({"concurrency": 10**9}, "the limit is 1,000,000"),
     ],

@@ -24,7 +24,7 @@ from steptime.spec.device import Device
 from steptime.spec.errors import SteptimeError
 from steptime.spec.serve import Serve
 
-_MOST_TOKENS = 10**8
+_MOST_TOKENS, _MOST_GPUS = 10**8, 4096
 
 
 class ReplicaGroup(NamedTuple):
@@ -39,6 +39,8 @@ def replica_groups(case: Serve, architecture: Architecture, device: Device) -> l
         raise SteptimeError("speculative_tokens needs acceptance, the chance that a drafted token is kept, such as 0.7")
     if case.max_batch_tokens and case.max_batch_tokens <= case.speculative_tokens:
         raise SteptimeError("max_batch_tokens must exceed speculative_tokens, or no request could take a step")
+    if (gpus := max(case.gpus, case.prefill_gpus or 0)) > _MOST_GPUS:
+        raise SteptimeError(f"a replica of {gpus:,} GPUs is past the limit of {_MOST_GPUS:,}; use replicas")
     if case.pipeline_parallel > architecture.depth:
         raise SteptimeError(
             f"pipeline_parallel {case.pipeline_parallel} exceeds the model's {architecture.depth} layers"
