@@ -110,7 +110,8 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
             print(run_summary(self.result), file=sys.stderr)
 
     def _see_batch(self, model: Any, positional: tuple[Any, ...], inputs: dict[str, Any]) -> None:
-        if self._started is not None and model.training:
+        # Generating, and scoring as a reference, also call the model, without gradients.
+        if self._started is not None and model.training and torch.is_grad_enabled():
             with self._guard():
                 self._batches.append(ObservedBatch.of(positional, inputs))
 

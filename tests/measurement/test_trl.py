@@ -13,6 +13,7 @@ from steptime.measurement.environment import Hardware, hardware_at_hand
 from steptime.measurement.runner import measure_case
 from steptime.measurement.support import check_supported, settle
 from steptime.measurement.timer import Rule
+from steptime.measurement.trainers.registry import needs_other_engine
 from steptime.prediction.job import prepare
 
 trl = pytest.importorskip("trl")
@@ -172,3 +173,52 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_a_trace_is_not_taken_from_another_engine():
     with pytest.raises(SteptimeError, match="measured but not traced"):
         steptime.trace(Train(model=LLAMA, engine="trl", seq=8))
+
+
+def watched(case, folder):
+    """What the callback records of a short run of `case`."""
+    trainer, callback = (
+        trl_build.build_trainer(case, trl_build.build_model(case), str(folder)),
+        steptime.SteptimeCallback(),
+    )
+    trainer.args.max_steps = 3
+    trainer.add_callback(callback)
+    trainer.train()
+    return callback.result
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"checkpointing": False, "accumulation": 2},
+        {"packing": True, "mean_seq": 8},
+        {"objective": "dpo", "method": "lora"},
+    ],
+)
+def test_the_callback_records_the_case_that_trl_ran(tmp_path, fields):
+    case = runnable(**fields)
+    result = watched(case, tmp_path)
+    # It names the model by a copy of its config. Predicting must add no default that differs from the run.
+    recorded = settle(result.case.replace(model=LLAMA), hardware_at_hand())
+    assert recorded.effective() == case.effective()
+    assert step_tokens(result) == case.accumulation * case.sample_sequences * 2 * SEQ
+
+
+def test_the_callback_tracks_grpo_and_keeps_it_from_calibration(tmp_path):
+    result = watched(runnable(objective="grpo", new_tokens=SEQ // 8), tmp_path)
+    assert result.case.kind == "custom"
+    assert "TRL's GRPO trainer" in result.warnings[0]
+    assert step_tokens(result) == pytest.approx(2 * SEQ)
+
+
+@pytest.mark.parametrize(
+    ("fields", "stands_in"),
+    [
+        ({"engine": "trl", "method": "lora", "dora": True}, False),
+        ({"engine": "trl", "fused_kernels": True}, True),
+        ({"engine": "trl", "fused_kernels": True, "objective": "dpo"}, False),
+        ({"engine": "axolotl"}, True),
+    ],
+)
+def test_a_config_runs_in_the_plain_loop_only_where_its_tool_cannot(fields, stands_in):
+    assert needs_other_engine(Train(model=LLAMA, **fields)) is stands_in

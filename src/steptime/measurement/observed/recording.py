@@ -77,7 +77,11 @@ def observed_result(
     if not timed:
         raise SteptimeError("no step after warm-up had a whole batch")
 
-    case = Train(**setup.fields | _shape_fields(timed) | dict(overrides))
+    sizes = _shape_fields(timed)
+    if setup.fields.get("objective") == "dpo":
+        # A pair is two rows.
+        sizes["batch"] //= 2
+    case = Train(**setup.fields | sizes | dict(overrides))
     times = [step.seconds * 1e3 for step in timed]
     # Ranks draw from the same shuffled data, so each sees as many tokens on average.
     rates = [step.tokens * case.gpus / step.seconds for step in timed]

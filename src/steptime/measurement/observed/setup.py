@@ -13,6 +13,7 @@ from steptime.formats.configs import choices, trainer
 from steptime.formats.configs.distributed import DistributedBackend, read_backend
 from steptime.formats.configs.settings import Settings
 from steptime.measurement.environment import hardware_at_hand
+from steptime.measurement.observed.trl import read_trl
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models import catalogue
 from steptime.spec.models.load import architecture_from_config, load_architecture
@@ -40,9 +41,10 @@ def describe_setup(args: Any, model: Any, optimizer: Any, model_name: str | None
     _read_kernels(settings, args, model)
 
     hardware = hardware_at_hand()
+    settings.put("engine_version", hardware.versions.get("transformers"))
+    read_trl(settings, args, hardware.versions.get("trl"))
     fields = settings.found.fields | {"device": hardware.name, "host": hardware.host, "gpus": args.world_size}
     fields["nodes"] = max(1, args.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)))
-    fields["engine_version"] = hardware.versions.get("transformers")
     if args.n_gpu > 1 or len({weight.device for weight in model.parameters()}) > 1:
         settings.unmodelled("several devices in one process")
     if getattr(args, "parallelism_config", None):
