@@ -144,7 +144,7 @@ def test_aiperf_as_json_and_as_csv(one):
     report["input_config"] = {"endpoint": {"model_names": ["org/m"]}, "loadgen": {"concurrency": 4}}
     result = one(report)
     assert (result.case.concurrency, result.case.prompt_std, result.total_ms, result.tpot_p99_ms) == (4, 40, 2000, 21)
-    for text in (AIPERF_CSV, AIPERF_CSV.replace(",", ";").replace(".", ",")):
+    for text in (AIPERF_CSV, f"My run\n{AIPERF_CSV.upper()}", AIPERF_CSV.replace(",", ";").replace(".", ",")):
         assert one(text, model="org/m", concurrency=4).row() == result.row()
 
 

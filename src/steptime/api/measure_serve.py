@@ -62,7 +62,9 @@ def measure_serve(
 
     endpoint = run_to_end(connect(address, model, served_name, longest_prompt, timeout_s))
     progress(f"Measuring {endpoint.model.name} at {address.base}/{endpoint.route}.")
-    described, warnings = _server_fields(cases[0], model, endpoint.model)
+    described, note = _server_fields(cases[0], model, endpoint.model)
+    if note:
+        progress(note)
     run, commit, dirty = new_run(), git_commit(), git_is_dirty()
     results = []
     for number, case in enumerate(cases * runs, 1):
@@ -70,7 +72,6 @@ def measure_serve(
         progress(f"[{number}/{len(cases) * runs}] {_load_in_words(case, len(load.prompt))}")
         result = load_result(case.replace(**described), endpoint, load, run_to_end(generate(endpoint, load, timeout_s)))
         result = replace(result, run=run, commit=commit, timestamp=timestamp(), versions={"steptime": __version__})
-        result.warnings += warnings
         if dirty:
             result.tags["dirty"] = True
         destination.add([result])
@@ -88,19 +89,19 @@ def _check(cases: Sequence[Serve], runs: int, timeout_s: float) -> None:
             raise SteptimeError(f"{name} describes the server, which a load test cannot change; give one value")
 
 
-def _server_fields(case: Serve, model: str | None, served: "ServedModel") -> tuple[dict[str, object], tuple[str, ...]]:
-    """What the server says of itself, for the fields that the user left out."""
+def _server_fields(case: Serve, model: str | None, served: "ServedModel") -> tuple[dict[str, object], str | None]:
+    """What the server says of itself, for the fields that the user left out, and a note on what it does not say."""
     fields: dict[str, object] = {"model": model or str(served.root or served.name)}
     if case.device:
         fields["device"] = resolved_name(case.device)
     if host := case.host or os.environ.get("STEPTIME_HOST"):
         fields["host"] = host
     if "engine" in case.given():
-        return fields, ()
+        return fields, None
     if served.owner in get_args(Serve.model_fields["engine"].annotation):
-        return fields | {"engine": served.owner}, ()
+        return fields | {"engine": served.owner}, None
     unnamed = f"The server does not name an engine that steptime knows, so it is stored as {case.engine}; see --engine."
-    return fields, (unnamed,) if case.device else ()
+    return fields, unnamed
 
 
 def _load_in_words(case: Serve, requests: int) -> str:

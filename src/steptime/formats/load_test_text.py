@@ -11,7 +11,8 @@ from steptime.formats.source import check_size
 from steptime.formats.table import RawRow, Table, object_cells
 
 _SERVING_RESULT = re.compile(r"Successful requests:\s+\d")
-_AIPERF_HEADER = re.compile(r'\s*"?Metric"?([,;\t])"?avg\b')
+_AIPERF_HEADER = re.compile(r'^[ "]*metric[ "]*([,;\t])[ "]*avg\b', re.IGNORECASE | re.MULTILINE)
+_MOST_CHARACTERS_ABOVE = 4096
 
 # vLLM prints these above its block of results too, and SGLang prints them first in its own.
 _OPENING_LABELS = {
@@ -42,8 +43,10 @@ _NOT_SET = ("None", "not")
 
 def load_test_table(text: str, path: Path) -> Table | None:
     """None unless `text` is what `vllm bench serve` or SGLang's benchmark prints, or aiperf's CSV."""
-    if header := _AIPERF_HEADER.match(text):
-        rows = [RawRow(1, _aiperf_cells(text, delimiter=header[1]))]
+    header = _AIPERF_HEADER.search(text, 0, _MOST_CHARACTERS_ABOVE)
+    # Anyone's table may have these two headings.
+    if header and "sequence length" in text.lower():
+        rows = [RawRow(1, _aiperf_cells(text[header.start() :], delimiter=header[1]))]
     elif "Successful requests:" in text and _SERVING_RESULT.search(text):
         rows = [row for row in _printed_rows(text) if "completed" in row.cells]
     else:
@@ -76,10 +79,12 @@ def _aiperf_cells(text: str, delimiter: str) -> dict[str, Any]:
     """Its tables have a metric in each row, named with its unit, as in `Request Latency (ms)`."""
     metrics: dict[str, dict[str, str]] = {}
     headings: list[str] = []
-    for label, *values in filter(None, csv.reader(text.strip().splitlines(), delimiter=delimiter)):
-        if label == "Metric":
-            headings = ["avg" if heading == "Value" else heading for heading in values]
+    for label, *values in filter(
+        None, csv.reader(text.strip().splitlines(), delimiter=delimiter, skipinitialspace=True)
+    ):
+        if column_name(label) == "metric":
+            headings = ["avg" if heading == "value" else heading for heading in map(column_name, values)]
         else:
-            name, _, unit = label.partition(" (")
+            name, _, unit = label.strip().partition(" (")
             metrics.setdefault(name, {"unit": unit.removesuffix(")"), **dict(zip(headings, values, strict=False))})
     return object_cells(metrics)

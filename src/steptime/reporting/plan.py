@@ -199,7 +199,8 @@ def _figures(result: Result) -> dict[str, Cell]:
     if isinstance(result.case, Serve):
         figures = {name: quantity(name, metrics[name]) for name in _FLEET_LATENCIES if name in metrics}
         figures |= {"$/hour": quantity("cost", metrics["cost"]), "$/Mtok": _per_million(result)}
-    low, high = result.interval("hours" if isinstance(result.case, Train) else "total_ms") or (1, 1)
+    uncertain = "cost" if "total_gpus" in result.tags and result.cost else "total_ms"
+    low, high = result.interval("hours" if isinstance(result.case, Train) else uncertain) or (1, 1)
     return figures | {"90%": f"±{(high / low) ** 0.5 - 1:.0%}", "free": f"{headroom(result):.0%}"}
 
 

@@ -17,6 +17,8 @@ from steptime.spec.result import Result
 from steptime.spec.serve import Serve
 
 MOST_REPLICAS = 10_000
+#: Every count up to 50, and then steps of 2%, which is finer than any prediction.
+_COUNTS = sorted({*range(1, 51), *(ceil(MOST_REPLICAS / 1.02**step) for step in range(268))})
 _SHARED_BY_POOLS = ("device", "engine", "quantization", "kv_dtype", "precision")
 # A device is left out past this multiple of a fleet's estimate, if that fleet is well within the limits when idle.
 _HOPELESS_COST, _SAFE_EXCESS = 1.5, 0.7
@@ -120,7 +122,7 @@ class FleetSearch:
 
     def _count(self, layout: ReplicaLayout, speed: float = 1) -> int:
         """The replicas needed if they were `speed` times as fast as estimated."""
-        counts = self._given_counts or range(1, MOST_REPLICAS + 1)
+        counts = self._given_counts or _COUNTS
         return counts[min(bisect_left(counts, self._needed(layout) / speed), len(counts) - 1)]
 
     def _fleet_cost(self, layout: ReplicaLayout, replicas: int) -> float:
@@ -136,9 +138,9 @@ class FleetSearch:
             return self._given_counts
         if not (rate := self._demand.rate):
             # Fewer replicas would leave clients waiting for room in the batch.
-            return range(self._count(layout), min(max(self._demand.clients, self._count(layout)), MOST_REPLICAS) + 1)
+            return _between(self._count(layout), self._demand.clients)
         idle = _IDLE_REPLICAS * rate * layout.estimate.idle_ms["total_ms"] / 1e3
-        return range(1, min(ceil(idle) + _IDLE_REPLICAS, MOST_REPLICAS) + 1)
+        return _between(1, idle + _IDLE_REPLICAS)
 
     def _fewest(self, layout: ReplicaLayout, below_cost: float) -> Result | None:
         counts = self._counts(layout)
@@ -192,6 +194,10 @@ class FleetSearch:
             is_decode_slow = any(result.metrics[name] > limits[name] for name in limits if name.startswith("tpot"))
             counts[0 if is_decode_slow else 1] = ceil(1.1 * counts[0 if is_decode_slow else 1])
         return None
+
+
+def _between(least: int, most: float) -> list[int]:
+    return [count for count in _COUNTS if least <= count <= max(least, most)]
 
 
 def hourly_cost(result: Result | None) -> float:
