@@ -73,7 +73,7 @@ def _has_own_precision(result: Result) -> bool:
 
 def _notes(case: Serve) -> list[str]:
     if case.concurrency:
-        return ["Cost is for an hour of all replicas, which have room in their batches for every client."]
+        return ["Cost is for an hour of all replicas."]
     return [
         f"Cost is for an hour of all replicas, which run at no more than {MOST_UTILIZATION:.0%} of their throughput."
     ]
