@@ -41,4 +41,5 @@ SUITE = PublicSuite(
         "*_layer_us",
     ],
     most_rows=300,
+    series_rows=48,
 )

@@ -77,11 +77,17 @@ def fit_profile(results: Iterable[Result], *, fresh: bool = False, pinned: Colle
     return fit_over(Profile(Fit(fresh=fresh)), results, Freedom(engine=["*"] if fresh else [], pinned=pinned))
 
 
-def fit_over(start: Profile, results: Iterable[Result], freedom: Freedom) -> Calibration:
+def fit_over(
+    start: Profile, results: Iterable[Result], freedom: Freedom, series_rows: int | None = None
+) -> Calibration:
     """Fit what `freedom` allows, and take the rest from the layers of `start`."""
     skipped: Counter[str] = Counter()
     groups = group_rows(results, skipped)
-    series = [item for key, rows in groups.items() if (item := build_series(key, rows[: _most_rows(rows)], skipped))]
+    series = [
+        item
+        for key, rows in groups.items()
+        if (item := build_series(key, rows[: _most_rows(rows, series_rows)], skipped))
+    ]
     if not series:
         reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.most_common(3)) or "there are none"
         raise SteptimeError(f"no row can be fitted ({reasons})")
@@ -97,7 +103,7 @@ def fit_over(start: Profile, results: Iterable[Result], freedom: Freedom) -> Cal
     bad_rows: list[BadRow] = []
     for item, initial, held, by_model in zip(series, before, new_rows, new_models, strict=True):
         key, rows = item.key, groups[item.key]
-        count, is_bad = _check(item, rows[_most_rows(rows) :], fitted, skipped, bad_rows)
+        count, is_bad = _check(item, rows[_most_rows(rows, series_rows) :], fitted, skipped, bad_rows)
         new_model = by_model if len(set(_models(item))) > 1 else None
         errors.append(
             SeriesError(
@@ -120,8 +126,8 @@ def fit_over(start: Profile, results: Iterable[Result], freedom: Freedom) -> Cal
     return Calibration(profile, errors, bad_rows, dict(skipped), unidentified, [item.key.engine for item in series])
 
 
-def _most_rows(rows: Sequence[Result]) -> int:
-    return FITTED_KINDS[rows[0].case.kind].most_rows
+def _most_rows(rows: Sequence[Result], asked: int | None) -> int:
+    return asked or FITTED_KINDS[rows[0].case.kind].most_rows
 
 
 def _fitted_values(series: Sequence[RowSeries], unknowns: Unknowns, factors: Array, frozen: Array) -> Fit:

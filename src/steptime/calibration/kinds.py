@@ -48,7 +48,7 @@ FITTED_KINDS = {
             ("tpot_ms", "ttft_ms"), ("tpot_p50_ms", "ttft_p50_ms"), ("tpot_ms",), ("tokens_per_s",), ("total_ms",),
             ("requests_per_s",), ("ttft_ms",),
         ],
-        most_rows=48,
+        most_rows=150,
         checked=("ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "tpot_p99_ms", "total_ms", "tokens_per_s"),
         # Queueing magnifies any error in the wait for the first token.
         noise={"ttft_ms": 4, "ttft_p50_ms": 4},

@@ -54,6 +54,8 @@ class PublicSuite(NamedTuple):
     pinned: Collection[str] = ()
     #: Of each source, at most this many rows are fitted, spread over its devices, hosts and models.
     most_rows: int = 200
+    #: The same for each device, host and engine, where it should be fewer than in a user's calibration.
+    series_rows: int | None = None
 
 
 def trusted_results(table: PublicTable, folder: Path) -> list[Result]:
@@ -81,7 +83,7 @@ def fit_suite(suite: PublicSuite, rows: dict[str, list[Result]], layers: Layers)
         typical_hosts={row.case.host or "" for name in typical for row in rows[name]},
         settled_hosts={host for device in start.fit.devices.values() for host, own in device.hosts.items() if own},
     )
-    return fit_over(start, chain.from_iterable(rows.values()), freedom)
+    return fit_over(start, chain.from_iterable(rows.values()), freedom, suite.series_rows)
 
 
 def without_host(result: Result) -> Result:
