@@ -1,6 +1,7 @@
 """The operators of the `cpp` backend. C++ trusts its arguments, so each wrapper checks shapes and types first."""
 
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -29,7 +30,12 @@ def _check(tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
 
 def _rows(x: Tensor) -> tuple[Argument, ...]:
     """The fields of Rows in rowwise.h."""
-    x = x.reshape(-1, x.shape[-2] if x.dim() > 1 else 1, x.shape[-1])
+    shape, strides = x.shape, x.stride()
+    # A prefill comes here hundreds of times, so the usual shapes make no new view.
+    in_three = len(shape) == 3 or (len(shape) == 4 and shape[0] == 1)
+    if in_three and strides[-1] == 1:
+        return x, shape[-2], strides[-3], strides[-2]
+    x = x.reshape(-1, shape[-2] if len(shape) > 1 else 1, shape[-1])
     if x.stride(2) != 1:
         x = x.contiguous()
     return x, x.shape[1], x.stride(0), x.stride(1)
@@ -49,7 +55,8 @@ def _new(like: Tensor, *shape: int) -> Tensor:
 
 
 def _over_rows(kernel: str, out: Tensor, *arguments: Argument) -> Tensor:
-    launch(kernel, out.dtype, out, out.shape[:-1].numel(), out.shape[-1], *arguments)
+    *rows, cols = out.shape
+    launch(kernel, out.dtype, out, prod(rows), cols, *arguments)
     return out
 
 
@@ -58,7 +65,8 @@ def copy(x: Tensor) -> Tensor:
 
 
 def _binary(kernel: str, x: Tensor, y: Tensor) -> Tensor:
-    x, y = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
+    if x.shape != y.shape:
+        x, y = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
     _check(y, x.dtype, *x.shape)
     return _over_rows(kernel, _new(x, *x.shape), *_rows(x), *_rows(y))
 
@@ -80,7 +88,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = head_dim // 2
     _check(x, x.dtype, batch, tokens, heads, 2 * pairs)
     shape = (batch, tokens, pairs) if cos.dim() == 3 else (tokens, pairs)
-    cos, sin = (_dense(table.expand(shape), torch.float32, *shape) for table in (cos, sin))
+    cos, sin = (_dense(table if table.shape == shape else table.expand(shape), torch.float32, *shape) for table in (cos, sin))
     return _over_rows("rope", _new(x, *x.shape), *_rows(x), cos, sin, cos.numel() // pairs)
 
 
@@ -118,8 +126,9 @@ def store_kv(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, positions: Tens
 
 
 def _product(kernel: str, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    out = _new(x, *x.shape[:-1], weight.shape[0])
-    launch(kernel, x.dtype, out, x.contiguous(), weight, scales, x.shape[:-1].numel(), weight.shape[0], x.shape[-1])
+    (*rows, k), n = x.shape, weight.shape[0]
+    out = _new(x, *rows, n)
+    launch(kernel, x.dtype, out, x.contiguous(), weight, scales, prod(rows), n, k)
     return out
 
 
@@ -143,9 +152,10 @@ def _int8_product(kernel: str, x: Tensor, weight: Tensor, scales: Tensor) -> Ten
 
 
 def _int4_product(kernel: str, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    n, groups = packed.shape[0], x.shape[-1] // DEQUANT_GROUP
-    _check(x, x.dtype, *x.shape[:-1], groups * DEQUANT_GROUP)
-    return _product(kernel, x, _dense(packed, torch.uint8, n, x.shape[-1] // 2), _dense(scales, x.dtype, n, groups))
+    (*rows, k), n = x.shape, packed.shape[0]
+    groups = k // DEQUANT_GROUP
+    _check(x, x.dtype, *rows, groups * DEQUANT_GROUP)
+    return _product(kernel, x, _dense(packed, torch.uint8, n, k // 2), _dense(scales, x.dtype, n, groups))
 
 
 _KERNELS = (copy, add, swiglu, rms_norm, rope, attention, gather, store_kv, gemm, dequant, gemv)

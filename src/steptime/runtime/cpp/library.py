@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -53,9 +54,11 @@ def _address(kernel: str) -> int:
     return ctypes.cast(getattr(_loaded(), kernel), ctypes.c_void_p).value or 0
 
 
-def _word(argument: Argument) -> int | float:
+def _word(argument: Argument) -> int:
     if isinstance(argument, Tensor):
         return argument.data_ptr()
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<d", argument), "little", signed=True)
     return DTYPES.index(argument) if isinstance(argument, torch.dtype) else argument or 0
 
 
@@ -65,8 +68,8 @@ def _run(calls: bytes) -> None:
 
 def launch(kernel: str, *arguments: Argument) -> None:
     """Run `kernel`. The arguments are the fields of its struct, in order; a tensor stands for its address."""
-    layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-    call = struct.pack(f"q{layout}", _address(kernel), *map(_word, arguments)).ljust(CALL_BYTES, b"\0")
+    words = [argument if type(argument) is int else _word(argument) for argument in arguments]
+    call = array("q", [_address(kernel), *words]).tobytes().ljust(CALL_BYTES, b"\0")
     if tape := _recording.get():
         tape.calls += call
         tape.storages += (argument.untyped_storage() for argument in arguments if isinstance(argument, Tensor))
