@@ -25,6 +25,7 @@ SHAPES = {
     "gemm": [{"m": 1, "n": 1, "k": 1}, {"m": 283, "n": 157, "k": 531}, {"m": 5, "n": 18, "k": 16, "layout": "tn"}],
     "attention": [
         {"heads": 1, "head_dim": 3, "q_len": 1},
+        {"batch": 2, "heads": 14, "kv_heads": 2, "head_dim": 64, "q_len": 1, "kv_len": 9},
         {"batch": 2, "heads": 6, "kv_heads": 2, "head_dim": 76, "q_len": 5, "kv_len": 43},
         {"heads": 2, "head_dim": 128, "q_len": 9, "kv_len": 7, "causal": False},
         {"batch": 2, "heads": 6, "kv_heads": 2, "head_dim": 21, "q_len": 107},

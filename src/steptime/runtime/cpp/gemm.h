@@ -7,8 +7,8 @@
 
 // Rows of x that all workers lay out as panels together. The weights are read once for each such block.
 constexpr i64 BLOCK_ROWS = 256;
-// A block of weights: its rows, which are whole strips and whole vectors, and its steps. A panel's part stays in L1.
-constexpr i64 BLOCK_COLUMNS = 48, BLOCK_STEPS = 256;
+// A block of weights: its rows, which are whole strips and whole vectors, and its steps. Unpacked, it stays in L1.
+constexpr i64 BLOCK_COLUMNS = 24, BLOCK_STEPS = 128;
 // An unpacked row holds its steps and then their scales. With an odd number of cache lines, rows share no sets.
 constexpr i64 UNPACKED_STRIDE = BLOCK_STEPS + 16;
 

@@ -52,7 +52,6 @@ inline void transpose8(__m256 (&v)[8]) {
         __m256 v[8];
         for (int i = 0; i < 8; i++) v[i] = load8(panel + (step + i) * PANEL + top) * load8(scales + top);
         transpose8(v);
-#pragma GCC unroll 1
         for (i64 r = 0; r < std::min<i64>(8, rows - top); r++)
           store_up_to8(to + starts[top + r] + step, v[r], steps - step);
       }
@@ -69,13 +68,6 @@ inline std::array<i64, PANEL> evenly_spaced(i64 first, i64 stride) {
 // `count` values of `data` from `start` on, as floats.
 [[gnu::noinline]] static void widen(DType dtype, void* data, i64 start, i64 count, float* out) {
   typed(dtype, data, [&](auto* from) { convert(from + start, out, count); });
-}
-
-// Calls body(0) to body(COUNT - 1) with no loop, which keeps an array that it indexes in registers.
-template <int COUNT, class Body>
-[[gnu::always_inline]] inline void unrolled(Body body) {
-  if constexpr (COUNT > 1) unrolled<COUNT - 1>(body);
-  body(COUNT - 1);
 }
 
 // sums[r][lane] += panel[step][lane] * strip[r * row_stride + step * step_stride], over the first 8 * VECTORS lanes.

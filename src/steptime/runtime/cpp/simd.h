@@ -26,6 +26,13 @@ inline void typed(DType dtype, void* data, Body body) {
   else body(static_cast<fp16*>(data));
 }
 
+// Calls body(0) to body(COUNT - 1) with no loop, which keeps an array that it indexes in registers.
+template <int COUNT, class Body>
+[[gnu::always_inline]] inline void unrolled(Body body) {
+  if constexpr (COUNT > 1) unrolled<COUNT - 1>(body);
+  body(COUNT - 1);
+}
+
 inline __m128i load_16_bytes(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline __m256i load_32_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 inline void store_32_bytes(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }

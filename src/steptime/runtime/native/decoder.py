@@ -66,12 +66,13 @@ def _queries_keys_values(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each [B, T, H, D], from one fused projection."""
     heads = project(ops, x, layer.qkv).reshape(*x.shape[:2], -1, config.head_dim)
-    rotated, v = heads[:, :, : -config.kv_heads], heads[:, :, -config.kv_heads :]
+    q_and_k = (config.heads, config.kv_heads)
+    rotated, v = heads.split_with_sizes((sum(q_and_k), config.kv_heads), 2)
     if layer.q_norm is None:
-        rotated = ops.rope(rotated, cos, sin)
-        return rotated[:, :, : config.heads], rotated[:, :, config.heads :], v
-    q = ops.rms_norm(rotated[:, :, : config.heads], layer.q_norm, config.eps)
-    k = ops.rms_norm(rotated[:, :, config.heads :], layer.k_norm, config.eps)
+        q, k = ops.rope(rotated, cos, sin).split_with_sizes(q_and_k, 2)
+        return q, k, v
+    q, k = rotated.split_with_sizes(q_and_k, 2)
+    q, k = ops.rms_norm(q, layer.q_norm, config.eps), ops.rms_norm(k, layer.k_norm, config.eps)
     return ops.rope(q, cos, sin), ops.rope(k, cos, sin), v
 
 
