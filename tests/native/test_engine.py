@@ -85,6 +85,35 @@ def test_on_a_cpu_a_step_is_one_tape(cpp, save_model, load, fields, quantization
         assert list(taped.generate(prompts, 10)) == list(eager.generate(prompts, 10))
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+@pytest.mark.parametrize(
+    ("fields", "recorded"),
+    [
+        ({"model_type": "qwen3", "head_dim": 32, "attention_bias": True}, 1),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}, 2),
+    ],
+)
+def test_a_short_prefill_repeats_one_layers_tape(cpp, save_model, load, monkeypatch, fields, recorded, quantization):
+    model = load(save_model(num_hidden_layers=5, **fields)[0], quantization=quantization)
+    taped, eager = (NativeEngine(model, 2, 30, backend="cpp") for _ in range(2))
+    prompts, launched, launch = [list(range(21)), [7, 8]], [], cpp_kernels.launch
+    monkeypatch.setattr(cpp_kernels, "launch", lambda name, *rest: (launched.append(name), launch(name, *rest)))
+    taped.prefill(prompts)
+    assert launched.count("swiglu") == recorded
+    monkeypatch.setattr("steptime.runtime.native.engine.TAPED_TOKENS", 0)
+    eager.prefill(prompts)
+    assert launched.count("swiglu") == recorded + 5
+    assert torch.equal(taped.logits, eager.logits)
+    assert all(map(torch.equal, taped.cache.keys + taped.cache.values, eager.cache.keys + eager.cache.values))
+
+
+def test_a_prefill_runs_every_layer_itself_when_the_tape_missed_an_operator(cpp, folder, load, monkeypatch):
+    model = load(folder)
+    expected = list(NativeEngine(model, 1, 30, backend="torch").generate([[1, 2, 3]], 5))
+    monkeypatch.setitem(cpp_kernels.BACKEND.kernels, "add", torch.add)
+    assert list(NativeEngine(model, 1, 30, backend="cpp").generate([[1, 2, 3]], 5)) == expected
+
+
 def test_one_torch_operator_turns_the_tape_off(cpp, folder, load):
     assert NativeEngine(load(folder), 1, 4, backend="swiglu:torch").mode == "eager"
 

@@ -88,7 +88,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = head_dim // 2
     _check(x, x.dtype, batch, tokens, heads, 2 * pairs)
     shape = (batch, tokens, pairs) if cos.dim() == 3 else (tokens, pairs)
-    cos, sin = (_dense(table if table.shape == shape else table.expand(shape), torch.float32, *shape) for table in (cos, sin))
+    cos, sin = (
+        _dense(table if table.shape == shape else table.expand(shape), torch.float32, *shape) for table in (cos, sin)
+    )
     return _over_rows("rope", _new(x, *x.shape), *_rows(x), cos, sin, cos.numel() // pairs)
 
 

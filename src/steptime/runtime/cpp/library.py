@@ -97,9 +97,18 @@ class CallTape:
             _recording.reset(token)
 
     def replay(self) -> None:
+        self._require_whole()
+        _run(self.calls)
+
+    def replay_moved(self, moves: list[dict[int, int]]) -> None:
+        """Replay once for each mapping, from the addresses of recorded tensors to those of others with their layout."""
+        self._require_whole()
+        words = array("q", self.calls).tolist()
+        _run(b"".join(array("q", map(moved.get, words, words)).tobytes() for moved in moves))
+
+    def _require_whole(self) -> None:
         if self.missed:
             raise RuntimeError(f"the tape lacks {', '.join(sorted(self.missed))}")
-        _run(self.calls)
 
 
 class _Watch(TorchDispatchMode):

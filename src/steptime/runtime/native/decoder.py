@@ -3,6 +3,7 @@
 Dimensions: B sequences, T tokens, H heads, D a head's width, S the cache's capacity.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -35,17 +36,39 @@ def new_cache(model: Model, batch: int, capacity: int, dtype: torch.dtype | None
     return Cache(keys, values, angles.cos(), angles.sin())
 
 
+class CachedLayer(NamedTuple):
+    weights: LayerWeights
+    keys: Tensor
+    values: Tensor
+
+
+LayerForward = Callable[[CachedLayer, Tensor], Tensor]
+
+
+def one_by_one(forward: LayerForward, layers: list[CachedLayer], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = forward(layer, x)
+    return x
+
+
 def hidden_states(
-    model: Model, ops: DecoderKernels, cache: Cache, tokens: Tensor, positions: Tensor, lengths: Tensor | None = None
+    model: Model,
+    ops: DecoderKernels,
+    cache: Cache,
+    tokens: Tensor,
+    positions: Tensor,
+    lengths: Tensor | None = None,
+    run_layers: Callable[[LayerForward, list[CachedLayer], Tensor], Tensor] = one_by_one,
 ) -> Tensor:
     """Run `tokens` [B, T] at `positions` [B, T], and add them to the cache.
 
     They attend to the first `lengths` [B] entries of the cache, themselves included; with None, to each other only.
     """
     config = model.config
-    x = ops.gather(model.embedding, tokens)
     cos, sin = ops.gather(cache.cos, positions), ops.gather(cache.sin, positions)
-    for layer, keys, values in zip(model.layers, cache.keys, cache.values, strict=True):
+
+    def forward(cached: CachedLayer, x: Tensor) -> Tensor:
+        layer, keys, values = cached
         q, k, v = _queries_keys_values(config, ops, layer, ops.rms_norm(x, layer.attention_norm, config.eps), cos, sin)
         ops.store_kv(keys, values, k, v, positions)
         seen = (k.transpose(1, 2), v.transpose(1, 2)) if lengths is None else (keys, values)
@@ -53,8 +76,10 @@ def hidden_states(
         x = ops.add(x, project(ops, attended.flatten(2), layer.output))
 
         gate, up = project(ops, ops.rms_norm(x, layer.mlp_norm, config.eps), layer.gate_up).chunk(2, dim=-1)
-        x = ops.add(x, project(ops, ops.swiglu(gate, up), layer.down))
-    return x
+        return ops.add(x, project(ops, ops.swiglu(gate, up), layer.down))
+
+    layers = [CachedLayer(*parts) for parts in zip(model.layers, cache.keys, cache.values, strict=True)]
+    return run_layers(forward, layers, ops.gather(model.embedding, tokens))
 
 
 def logits(model: Model, ops: DecoderKernels, hidden: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from steptime.runtime.native import decoder
 from steptime.runtime.native.kernels import choose, load_kernels
+from steptime.runtime.native.layer_tape import TAPED_TOKENS, repeat_first_layer
 from steptime.runtime.native.sampling import Sampling
 from steptime.runtime.native.step import DecodeStep, record
 from steptime.runtime.native.weights import Model
@@ -52,8 +53,10 @@ class NativeEngine:
         ops, device = self._prefill_ops, self.model.device
         tokens, lengths = tokens.to(device), lengths.to(device)
         positions = torch.arange(longest, device=device).repeat(batch, 1)
+        taped = set(self.choice.prefill.values()) == {"cpp"} and batch * longest <= TAPED_TOKENS
+        run_layers = repeat_first_layer if taped else decoder.one_by_one
         # Padding is on the right, where no real token sees it, and later steps overwrite it in the cache.
-        hidden = decoder.hidden_states(self.model, ops, self.cache, tokens, positions)
+        hidden = decoder.hidden_states(self.model, ops, self.cache, tokens, positions, run_layers=run_layers)
         last = ops.gather(hidden.flatten(0, 1), torch.arange(batch, device=device) * longest + lengths - 1)
         self._step.start_at(lengths)
         self.logits = self._step.advance(decoder.logits(self.model, ops, last))
