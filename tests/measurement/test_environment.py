@@ -86,12 +86,14 @@ def test_a_new_field_of_generation_cannot_be_ignored_unnoticed():
     source = Path(environment.__file__).parents[1]
     folders = ("measurement", "measurement/engines", "sweep")
     text = "".join(path.read_text() for folder in folders for path in (source / folder).glob("*.py"))
+    text += (source / "graph/engines/llama_cpp/commands.py").read_text()
     for name, member in vars(Generate).items():
         if isinstance(member, property) and f"case.{name}" in text:
             text += inspect.getsource(member.fget).replace("self.", "case.")
-    # Labels, the machine, and a setting of the servers, which are refused.
     unread = {name for name in Generate.model_fields if f"case.{name}" not in text}
-    assert unread <= {"name", "host", "network_gbit", "nvlink_domain", "memory_utilization"}
+    # These describe the machine or the file, or are a setting of the servers, which are refused.
+    described = {"name", "host", "network_gbit", "nvlink_domain", "ram_gb", "ram_gbps", "weights_bytes"}
+    assert unread <= described | {"memory_utilization"}
 
 
 def test_the_commit_and_whether_it_is_dirty(tmp_path):
