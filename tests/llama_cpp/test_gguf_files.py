@@ -96,5 +96,7 @@ def test_what_contradicts_the_file_is_refused(tmp_path):
         predict(file, quantization="q4_k_m")
     with pytest.raises(SteptimeError, match=r"a GGUF file is for engine llama.cpp"):
         predict(file, engine="vllm")
+    with pytest.raises(SteptimeError, match="for transformers, name the model"):
+        steptime.predict(steptime.Train(model=str(file), device="l4"))
     with pytest.raises(SteptimeError, match="No such file"):
         load_architecture(str(tmp_path / "absent.gguf"))

@@ -71,7 +71,12 @@ def test_a_price_gives_the_cost_of_a_million_tokens():
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"device": None}, "name it with --device"), ({"budget": 1}, "needs a price"), ({"rate": 1}, "does not apply")],
+    [
+        ({"device": None}, "name it with --device"),
+        ({"budget": 1}, "needs a price"),
+        ({"rate": 1}, "does not apply"),
+        ({"engine": "vllm,llama.cpp"}, "make two plans"),
+    ],
 )
 def test_a_question_that_has_no_answer_is_refused(options, cause):
     with pytest.raises(SteptimeError, match=cause):

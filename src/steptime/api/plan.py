@@ -13,8 +13,9 @@ from steptime.planning.prices import FLAG, Prices, PriceSource, load_prices
 from steptime.planning.request import PlanRequest, split_workloads
 from steptime.prediction.profile import load_profile
 from steptime.spec.case import Case, Generate, Serve, Train
+from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
-from steptime.spec.fields import choices, parse_case
+from steptime.spec.fields import choices, expand
 from steptime.spec.paths import PathLike
 
 
@@ -48,7 +49,9 @@ def plan(
     needs = split_workloads(given)
     merged = _merged(workload, given)
     kind = "train" if isinstance(workload, Config) else workload.kind
-    planner = planner_for(_first_case(kind, merged))
+    planner, *others = (planner_for(case) for case in _telling_cases(kind, merged))
+    if any(other.is_local != planner.is_local for other in others):
+        raise SteptimeError(f"engine {GGUF_ENGINE} and GGUF files are planned apart from the others; make two plans")
     if stray := [name for name, value in options.items() if value is not None and name not in planner.options]:
         raise SteptimeError(f"{stray[0]} does not apply to {planner.subject}; remove it")
     devices = [str(device) for device in choices("device", merged["device"])] if "device" in merged else None
@@ -72,10 +75,9 @@ def plan(
     return Plan.combine(plans)
 
 
-def _first_case(kind: str, fields: Mapping[str, object]) -> Case:
-    """Enough of a case to pick a planner by."""
-    first = {name: choices(name, fields[name])[0] for name in ("model", "engine") if name in fields}
-    return parse_case(first | {"kind": kind})
+def _telling_cases(kind: str, fields: Mapping[str, object]) -> list[Case]:
+    """Enough of each case to pick a planner by."""
+    return expand(kind=kind, **{name: fields[name] for name in ("model", "engine") if name in fields})
 
 
 def _finished(

@@ -11,7 +11,9 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.case import Case, Generate, Op, Serve, Train
 from steptime.spec.device import Device, device_of, spread_over_nodes
 from steptime.spec.dtypes import PRECISIONS
+from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
+from steptime.spec.gguf_types import names_gguf_file
 from steptime.spec.models.load import load_architecture
 
 
@@ -34,6 +36,8 @@ def prepare(case: Case, device: Device | None = None) -> Job:
     if isinstance(case, Op):
         return Job(case, device, None, _lower_op(case, device))
     assert isinstance(case, Train | Generate | Serve)
+    if names_gguf_file(case.model) and not (isinstance(case, Generate) and case.reads_gguf):
+        raise SteptimeError(f"a GGUF file is for engine {GGUF_ENGINE}; for {case.engine}, name the model or its config")
     architecture = load_architecture(case.model)
     if isinstance(case, Serve):
         from steptime.graph.workloads.serve import lower_serve

@@ -110,7 +110,7 @@ def _verdicts(plan: Plan) -> Iterator[str]:
     speed = f"{quantity('ttft_ms', best.metrics['ttft_ms'])} to the first token"
     if interval := best.interval("tokens_per_s"):
         speed = f"{_rate(best.tokens_per_s)} tokens/s ({_rate(interval[0])} to {_rate(interval[1])})"
-    yield f"{label}Run {case.quantization or 'it'} on {case.device}, at {speed}."
+    yield f"{label}Run {case.quantization or 'it'} on {_machine(case)}, at {speed}."
     memory = f"It takes {quantity('reserved_memory_bytes', best.metrics['reserved_memory_bytes'])}"
     if is_offloaded(best):
         memory += f" of the GPU and {quantity('host_memory_bytes', best.metrics.get('host_memory_bytes', 0))} of RAM"
@@ -118,10 +118,15 @@ def _verdicts(plan: Plan) -> Iterator[str]:
     yield f"{memory}. With all {case.longest_request:,} tokens of context in use, it makes {slowest} tokens/s."
 
 
+def _machine(case: Generate) -> str:
+    size = f" with {case.memory_gb:g} GB" if case.memory_gb else ""
+    return f"{case.device}{size}" if case.gpus == 1 else f"{case.gpus} x {case.device}{size}"
+
+
 def _nothing_will_do(plan: Plan) -> str:
     closest = plan.closest
     assert closest is not None
-    setup = f"{_case(closest).quantization or 'the file'} on {closest.case.device}"
+    setup = f"{_case(closest).quantization or 'the file'} on {_machine(_case(closest))}"
     if plan.binding == ("memory",):
         return f"Nothing fits in memory. The closest is {setup}: {closest.message}."
     limits = " and the ".join(f"{_LIMIT_NAMES[name]} of {quantity(name, plan.limits[name])}" for name in plan.binding)

@@ -14,7 +14,7 @@ from steptime.spec.base_case import Count as Count
 from steptime.spec.base_case import Precision as Precision
 from steptime.spec.base_case import Quantization as Quantization
 from steptime.spec.engines import GENERATE_ENGINES, GGUF_ENGINE, GGUF_FIELDS, GenerateEngineName, unread_fields
-from steptime.spec.gguf_types import GgufCacheType, GgufFileType, known_quantization, names_gguf_file, usual_spelling
+from steptime.spec.gguf_types import AnyKvDtype, AnyQuantization, known_quantization, names_gguf_file, usual_spelling
 from steptime.spec.serve import Serve as Serve
 from steptime.spec.train import LAYOUT_FIELDS as LAYOUT_FIELDS
 from steptime.spec.train import Optimizer as Optimizer
@@ -37,10 +37,10 @@ class Generate(BaseCase):
     prompt: Count = Field(default=512, description="Tokens in each prompt.")
     new_tokens: Count = Field(default=128, description="Tokens generated for each request.")
     prefix_tokens: CountOrZero = Field(default=0, description="The part of prompt that is already cached.")
-    quantization: Annotated[Literal[Quantization, GgufFileType] | None, BeforeValidator(known_quantization)] = Field(
+    quantization: Annotated[AnyQuantization | None, BeforeValidator(known_quantization)] = Field(
         default=None, description="Weight format; by default as in the config, or q4_k_m for llama.cpp."
     )
-    kv_dtype: Annotated[Literal[KvDtype, GgufCacheType] | None, BeforeValidator(usual_spelling)] = Field(
+    kv_dtype: Annotated[AnyKvDtype | None, BeforeValidator(usual_spelling)] = Field(
         default=None, description="KV cache format; by default the checkpoint's, or that of precision."
     )
     memory_utilization: float = Field(

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-from steptime.spec.base_case import Quantization
+from steptime.spec.base_case import KvDtype, Quantization
 from steptime.spec.errors import either, suggest
 
 
@@ -72,10 +72,10 @@ _OTHER_NAMES = {"mxfp4_moe": "mxfp4", "q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k"
 CACHE_TYPES = ("f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
 if TYPE_CHECKING:
-    GgufFileType = str
-    GgufCacheType = str
+    AnyQuantization = str
+    AnyKvDtype = str
 else:
-    GgufFileType, GgufCacheType = Literal[*FILE_TYPES, *PUBLISHERS_MIXES], Literal[*CACHE_TYPES]
+    AnyQuantization, AnyKvDtype = Literal[Quantization, *FILE_TYPES, *PUBLISHERS_MIXES], Literal[KvDtype, *CACHE_TYPES]
 
 
 class GgufTensor(NamedTuple):
@@ -99,7 +99,7 @@ def usual_spelling(name: object) -> object:
 
 def known_quantization(name: object) -> object:
     """There are too many to list in a message."""
-    known = (*get_args(Quantization), *get_args(GgufFileType))
+    known = get_args(AnyQuantization)
     spelt = usual_spelling(name)
     if isinstance(spelt, str) and spelt not in known:
         usual = either(map(repr, get_args(Quantization)))

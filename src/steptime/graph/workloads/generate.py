@@ -16,9 +16,6 @@ from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
 from steptime.spec.device import Device
 from steptime.spec.dtypes import PRECISIONS
-from steptime.spec.engines import GGUF_ENGINE
-from steptime.spec.errors import SteptimeError
-from steptime.spec.gguf_types import names_gguf_file
 
 EARLIER_WAVES = "earlier waves"
 
@@ -49,8 +46,6 @@ def replica_of(case: Generate, architecture: Architecture, device: Device) -> Re
     engine = generate_engine(case.engine)
     if replica := engine.own_replica(case, architecture, device):
         return replica
-    if names_gguf_file(case.model):
-        raise SteptimeError(f"a GGUF file is for engine {GGUF_ENGINE}; for {case.engine}, name the model or its config")
     parallel = Parallelism(tp=case.gpus, gpus_per_node=case.gpus / case.node_count) if case.gpus > 1 else ONE_GPU
     return load_replica(engine, architecture, device, parallel, case.precision, case.quantization, case.kv_dtype)
 

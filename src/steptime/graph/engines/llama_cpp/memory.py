@@ -108,7 +108,10 @@ def memory_and_verdict(case: Generate, loaded: LoadedModel, taken: Allocations) 
     memory = Memory(taken.fullest, "once the model is loaded", taken.host_bytes)
     overhead = {"context": float(_RUNTIME_BYTES[backend])} if _RUNTIME_BYTES[backend] else {}
     reserved = memory.peak_bytes + sum(overhead.values())
-    metrics = {"reserved_memory_bytes": round(reserved), "file_bytes": round(loaded.weights.file_bytes)}
+    metrics: dict[str, float] = {
+        "reserved_memory_bytes": round(reserved),
+        "file_bytes": round(loaded.weights.file_bytes),
+    }
     in_host = reserved if backend == "cpu" or device.unified_memory else 0
     ram_gb = host_ram_gb(case, loaded)
     if backend != "cpu" and reserved > device.usable_bytes:

@@ -29,9 +29,9 @@ def memory_savers(case: Generate, loaded: LoadedModel) -> list[Changes]:
 def _smaller_files(case: Generate, loaded: LoadedModel) -> Changes:
     if names_gguf_file(case.model):
         return []
-    forget = {"weights_bytes": None} if case.weights_bytes else {}
+    forget: dict[str, object] = {"weights_bytes": None} if case.weights_bytes else {}
     return [
-        {"quantization": name} | forget
+        {"quantization": name, **forget}
         for name in FILE_TYPE_LADDER
         if weights_of(case.model, loaded.model, name, None).tensor_bytes < 0.98 * loaded.weights.tensor_bytes
     ]

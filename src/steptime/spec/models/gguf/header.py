@@ -87,7 +87,7 @@ class _HeaderReader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        order, data = "<" if self.endianess.name == "LITTLE" else ">", memoryview(self.data)
+        order, data = "<" if self.endianess.name == "LITTLE" else ">", self.data.data
         item_type, length = struct.unpack_from(f"{order}IQ", data, orig_offs)
         if _plausible(length, _MOST_ITEMS, "items in a list") <= _LONGEST_READ_ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
