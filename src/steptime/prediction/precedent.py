@@ -27,6 +27,8 @@ _EACH_DOUBLING = {"nodes": 0.1, "gpus": 0.06, "params": 0.025, "tokens": 0.03, "
 _EACH_OTHER_DOUBLING, _MOST_DOUBLINGS = 0.05, 4
 _UNSEEN_MODEL = 0.06
 _OTHER_HOST = 0.08
+#: The same for llama.cpp, whose kernels change with its build and the driver.
+_OTHER_BUILD = 0.2
 #: When the workload was measured on another device, by where this one's kernels were.
 _OTHER_DEVICE = {"here": 0.2, "relative": 0.21, "datasheet": 0.28}
 #: The same beside blind errors, which already hold a change of machine.
@@ -74,6 +76,12 @@ def precedent(profile: Profile, case: Situation) -> Precedent:
     host = profile.host_for(case.device, case.host)
     if own := _comparable(profile, case.device, workload=case.workload, host=host):
         return _from_evidence(profile, case, own)
+    # llama.cpp's blind errors are largely those of a backend that only the held-out source has. For a device that was
+    # measured, its own runs say more.
+    if _runs_ggml(case.engine) and (
+        here := profile.evidence(workload=case.workload, engine=case.engine, device=case.device.name)
+    ):
+        return _from_evidence(profile, case, here)
     # Operators have no engine, and their held-out errors span several hosts already.
     if case.engine and (blind := _blind_errors(profile, case)):
         return _from_blind_errors(profile, case, blind)
@@ -119,7 +127,7 @@ def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> 
     def novelties(item: Evidence) -> dict[str, float]:
         found = {}
         if item.host != host:
-            found["host"] = hypot(_OTHER_HOST, _odd_host_width(profile, case))
+            found["host"] = hypot(_OTHER_BUILD if _runs_ggml(case.engine) else _OTHER_HOST, _odd_host_width(profile, case))
         if item.device != case.device.name:
             found["device"] = _OTHER_DEVICE[where]
         if item.engine != case.engine:
