@@ -11,8 +11,6 @@ from steptime.spec.device import catalogue_devices
 from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
 from steptime.spec.gguf_types import FILE_TYPES, PUBLISHERS_MIXES, usual_spelling
-from steptime.spec.models.catalogue import catalogue_names
-from steptime.spec.models.load import load_architecture
 from steptime.spec.other_names import catalogue_name
 
 #: A test's settings under the names that llama-bench's JSON gives them, in lower case but for the file's name.
@@ -93,6 +91,10 @@ def _model(importing: Importing, test: Test) -> str:
 
 @cache
 def _catalogue_model(params: int, file_name: str) -> str | None:
+    # Every import loads this module, and few need the models.
+    from steptime.spec.models.catalogue import catalogue_names
+    from steptime.spec.models.load import load_architecture
+
     models = ((name, load_architecture(name)) for name in (catalogue_names() if params else ()))
     equal = [name for name, model in models if abs(model.params / params - 1) < _PARAMS_TOLERANCE]
     # Releases of one shape run alike, and the file's name may say which this is.
@@ -132,6 +134,8 @@ def _hardware(importing: Importing, test: Test, backend: str) -> dict[str, objec
 
 
 def _offload(test: Test, model: str, backend: str) -> dict[str, object]:
+    from steptime.spec.models.load import load_architecture
+
     architecture = load_architecture(model)
     gpu_layers = _count(test, "n_gpu_layers", -1)
     if backend == "cpu":
