@@ -25,7 +25,7 @@ def runnable_models(device: str, *names: str, profile: PathLike | None = None, *
     given = {name: value for name, value in fields.items() if value is not None}
     if given.get("engine", GGUF_ENGINE) != GGUF_ENGINE:
         raise SteptimeError(f"this lists what {GGUF_ENGINE} runs; for another engine, use `steptime plan generate`")
-    start = Generate(model="any", **given | {"engine": GGUF_ENGINE, "device": device})
+    start = Generate(model="any", engine=GGUF_ENGINE).replace(**given | {"device": device})
     loaded = load_profile(profile)
     found = (best_setup(start.replace(model=name), loaded) for name in names or _candidates(start))
     return sorted(filter(None, found), key=lambda result: -result.metrics["params"])

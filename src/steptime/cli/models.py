@@ -59,7 +59,8 @@ def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | Non
     if not results:
         say(f"None of the models fits {fields['device']}.")
         return
-    asked = Generate(**results[0].case.given() | dict.fromkeys(("max_len", "ram_gb")) | fields)
+    asked = results[0].case.replace(**{"max_len": None, "ram_gb": None} | fields)
+    assert isinstance(asked, Generate)
     say("With llama.cpp, as `steptime plan generate MODEL --engine llama.cpp` would choose. Speeds are predictions.")
     for note in assumed_sizes(asked):
         say(note)

@@ -127,7 +127,9 @@ def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> 
     def novelties(item: Evidence) -> dict[str, float]:
         found = {}
         if item.host != host:
-            found["host"] = hypot(_OTHER_BUILD if _runs_ggml(case.engine) else _OTHER_HOST, _odd_host_width(profile, case))
+            found["host"] = hypot(
+                _OTHER_BUILD if _runs_ggml(case.engine) else _OTHER_HOST, _odd_host_width(profile, case)
+            )
         if item.device != case.device.name:
             found["device"] = _OTHER_DEVICE[where]
         if item.engine != case.engine:
