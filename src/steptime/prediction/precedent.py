@@ -198,7 +198,15 @@ def _from_blind_errors(profile: Profile, case: Situation, records: list[BlindErr
         new = {"device": _OTHER_DEVICE_BLIND[where]} | new
         summary = f"{kernels}, and predictions were {summary}"
     metrics = {metric for item in records for metric in item.deciles}
-    return Precedent({metric: blind_width(records, metric) for metric in metrics}, new, ranges, summary)
+    widths = {metric: blind_width(_nearest_sources(records, case, metric), metric) for metric in metrics}
+    return Precedent(widths, new, ranges, summary)
+
+
+def _nearest_sources(records: list[BlindErrors], case: Situation, metric: str) -> list[BlindErrors]:
+    """A server has other kernels for each kind of GPU, so its errors on this one count, if several sources have it."""
+    own = [item for item in records if metric in item.deciles and case.device.name in item.seen.get("device", ())]
+    whole_sources = sum(item.rows >= _ROWS_OF_A_WHOLE_SOURCE for item in own)
+    return own if case.workload == "serve" and whole_sources > 1 else records
 
 
 def blind_width(records: Sequence[BlindErrors], metric: str) -> float:
