@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 from typing import NoReturn
 
@@ -9,6 +10,8 @@ from typing import NoReturn
 def main() -> NoReturn:
     # Start-up and sweeps make many objects and free almost none, so frequent collections only cost time.
     gc.set_threshold(200_000)
+    # Looking for plug-ins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name with a letter that the locale lacks must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,13 +2,15 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from copy import copy
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from steptime.cli.options import examples, fill_bare_flags, flag, say
+from steptime.cli.options import drop_untyped_fields, examples, fill_bare_flags, flag, say
 from steptime.spec.case import CASE_TYPES
 from steptime.spec.errors import SteptimeError, either, suggest
 from steptime.spec.version import __version__
@@ -22,6 +24,18 @@ BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
 
 class _LazyCommands(TyperGroup):
+    """Typer takes longer to build every command and flag than steptime takes to predict, so it builds those typed."""
+
+    #: The command line from the command's name on, while it is being resolved.
+    _typed: Sequence[str] = ()
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        self._typed = () if ctx.resilient_parsing else args
+        try:
+            return super().resolve_command(ctx, args)
+        finally:
+            self._typed = ()
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
 
@@ -31,9 +45,21 @@ class _LazyCommands(TyperGroup):
                 return None
             raise SteptimeError(f"unknown command {cmd_name!r}.{suggest(cmd_name, COMMANDS)} See `steptime --help`")
         module = import_module(f"steptime.cli.{'import_' if cmd_name == 'import' else cmd_name}")
-        command = typer.main.get_command(module.app)
+        inner, words = module.app, self._typed[1:]
+        named = [info for info in inner.registered_commands if words and _name_of(info) == words[0]]
+        if named and len(inner.registered_commands) > 1 and not inner.registered_groups:
+            inner = copy(inner)
+            inner.registered_commands = named
+            command: Any = typer.main.get_group(inner)
+            drop_untyped_fields(command.commands[words[0]], words[1:])
+        else:
+            command = typer.main.get_command(inner)
         command.name = cmd_name
         return command
+
+
+def _name_of(info: Any) -> str:
+    return info.name or typer.main.get_command_name(info.callback.__name__)
 
 
 app = typer.Typer(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})

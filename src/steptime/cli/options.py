@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -87,9 +87,8 @@ def case_flags(case_type: type[BaseCase], panel: str | None = None) -> Callable[
 
         @wraps(command)
         def with_fields(ctx: typer.Context, **arguments: Any) -> None:
-            typed = {name: arguments.pop(name) for name in ctx.params if name in names}
-            fields = {name: ",".join(values) for name, values in typed.items() if values}
-            command(fields=fields, **arguments)
+            fields = {name: ",".join(arguments[name]) for name in ctx.params if name in names and arguments[name]}
+            command(fields=fields, **{name: value for name, value in arguments.items() if name not in names})
 
         parameters = [
             inspect.Parameter("ctx", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context),
@@ -98,9 +97,18 @@ def case_flags(case_type: type[BaseCase], panel: str | None = None) -> Callable[
         ]
         with_fields.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_fields.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        with_fields.field_names = frozenset(names)  # type: ignore[attr-defined]
         return with_fields
 
     return decorate
+
+
+def drop_untyped_fields(command: Any, args: Sequence[str]) -> None:
+    """Spare `command` the checking of fields that `args` leave out. Help and hints for a misspelt flag need all."""
+    typed = {arg.partition("=")[0] for arg in args if arg.startswith("-")}
+    if typed <= {option for parameter in command.params for option in parameter.opts}:
+        fields = getattr(command.callback, "field_names", ())
+        command.params = [one for one in command.params if one.name not in fields or typed.intersection(one.opts)]
 
 
 def fill_bare_flags(args: list[str]) -> list[str]:
