@@ -90,7 +90,9 @@ def test_a_missing_profile_is_an_error(tmp_path):
 def test_shipped_hosts_do_not_colour_the_default():
     profile, device = load_profile(), load_device("l40s")
     default = profile.constants(device, None)
-    assert all(default[name] == constant.default for name, constant in DECLARED.items() if constant.scope == "host")
+    priors = {name: constant.default for name, constant in DECLARED.items() if constant.scope == "host"}
+    priors["network_gbps"] = reached_gbps(device)
+    assert {name: default[name] for name in priors} == priors
     assert profile.constants(device, "nvidia")["pcie_octet_speed"] < default["pcie_octet_speed"]
 
 
