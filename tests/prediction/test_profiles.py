@@ -8,6 +8,7 @@ from steptime.prediction.constants import DECLARED
 from steptime.prediction.layers import BASE, shipped_layers
 from steptime.prediction.profile import load_profile
 from steptime.spec.device import load_device
+from steptime.spec.network import reached_gbps
 
 RELEASED = sorted((Path(__file__).parents[1] / "fixtures" / "profiles").glob("*.toml"))
 TRAIN = Train(
