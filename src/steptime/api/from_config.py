@@ -30,8 +30,8 @@ class Config(TrainingConfig):
         merged: dict[str, object] = {name: [value] for name, value in self.fields.items() if name not in given}
         if "tokens" in given:
             merged.pop("epochs", None)
-        if "lora_targets" in self.assumed and self.fields["engine"] == "trl" and "engine" not in given:
-            # peft's default follows the model, which the engine knows.
+        if "lora_targets" in self.assumed and self.targets_follow_model and "engine" not in given:
+            # The engine knows the model, and the file's reader does not.
             merged.pop("lora_targets", None)
         if "engine" in given:
             merged.pop("engine_version", None)

@@ -220,7 +220,7 @@ def _convolution(name: str, operands: Operands) -> list[Operator]:
     # Windows overlap, so the unfolded image is never read whole. The second shape has the same FLOPs, and the true
     # bytes of the image and the output.
     shapes = ((positions, filters), (-(-positions // window), filters * window))
-    rows, columns = min(shapes, key=lambda shape: Gemm(*shape, depth, dtype).bytes)
+    rows, columns = min(shapes, key=lambda shape: Gemm(shape[0], shape[1], depth, dtype).bytes)
     sizes = {
         "nt": (rows, columns, depth),
         "nn": (rows, depth, columns),

@@ -42,7 +42,8 @@ def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> RecomputeSplit:
 
     All else runs again, all-reduces included, as far as the last saved tensor.
     """
-    replayed, skipped = [], []
+    replayed: list[Recorded] = []
+    skipped: list[Recorded] = []
     kept_values, matmuls, after_attention = 0.0, 0, False
     for place, record in enumerate(tape.forward.records):
         keeps = _mixes_tokens(record) or record.role in ("reduce_scatter", "all_to_all")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil, inf, log2
+from typing import Any
 
 from steptime.graph.engines import train_engine
 from steptime.graph.flops import matmul_params
@@ -176,7 +177,7 @@ def _jobs_of(
 ) -> Iterator[tuple[Job, bool]]:
     """With whether each fits. Micro-batches grow until one overflows, and then again with recomputation."""
     splits = list(_splits(start, layout, gpus // layout.replica_gpus, request))
-    given = start.given() | layout._asdict() | {"gpus": gpus, "nodes": nodes}
+    given: dict[str, Any] = start.given() | layout._asdict() | {"gpus": gpus, "nodes": nodes}
     for checkpointing in axis(Train, request.fields, "checkpointing", (False, True)):
         has_room = False
         for batch, accumulation in splits:

@@ -126,7 +126,8 @@ def _insert(connection: sqlite3.Connection, records: Sequence[Record], default_r
 def _case_ids(connection: sqlite3.Connection, cases: Iterable[str]) -> dict[str, int]:
     """Stores those of `cases` that are new, all in one statement."""
     (last_id,) = connection.execute("SELECT coalesce(max(id), 0) FROM cases").fetchone()
-    ids, new = {}, []
+    ids: dict[str, int] = {}
+    new: list[tuple[int, int, str]] = []
     for fields in cases:
         key = (zlib.crc32(fields.encode()), fields)
         found = last_id and connection.execute("SELECT id FROM cases WHERE digest = ? AND fields = ?", key).fetchone()

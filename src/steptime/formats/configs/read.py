@@ -56,6 +56,7 @@ class TrainingConfig:
     global_batch: int | None = None
     has_images: bool = False
     follows_device: bool = False
+    targets_follow_model: bool = False
 
 
 def read_training_config(path: Path | str) -> TrainingConfig:
@@ -83,6 +84,7 @@ def read_training_config(path: Path | str) -> TrainingConfig:
         cautions=tuple(found.cautions),
         global_batch=found.global_batch,
         has_images=found.has_images,
+        targets_follow_model=found.targets_follow_model,
         follows_device=found.follows_device,
     )
 

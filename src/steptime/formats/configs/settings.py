@@ -47,6 +47,8 @@ class Findings:
     has_images: bool = False
     #: bf16 gives way to fp16 on a GPU that lacks it.
     follows_device: bool = False
+    #: The default LoRA targets are peft's, which differ by family.
+    targets_follow_model: bool = False
     #: Every row is padded to the cap, however short its sample.
     pads_to_cap: bool = False
 

@@ -91,6 +91,7 @@ def _read_adapters(settings: Settings) -> None:
     settings.put("lora_dropout", settings.number("lora_dropout", default=0.05), "lora_dropout")
     # peft's own choice for Llama, Mistral, Qwen and Gemma.
     adapters.read_targets(settings, "lora_target_modules", "q_proj+v_proj")
+    settings.found.targets_follow_model = True
     adapters.read_expert_targets(settings, "lora_target_parameters")
     adapters.read_extras(settings, saved_key="lora_modules_to_save", dora_key="use_dora")
     if settings.text("lora_task_type", default="CAUSAL_LM") not in ("CAUSAL_LM", "SEQ_CLS"):
