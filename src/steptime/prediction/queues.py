@@ -75,6 +75,10 @@ class Queues:
         self._timers = list(self._lists | self._programs)
         self._tables = [self._table(device, timer) for timer in self._timers]
 
+    def inputs(self, constants: Constants) -> list[object]:
+        """The values that `time_us` and `kind_us` depend on."""
+        return [table.inputs(constants) for table, _, _ in self._tables]
+
     def time_us(self, constants: Constants) -> Array:
         parts = np.zeros(len(self._parts))
         for table, owners, calls in self._tables:

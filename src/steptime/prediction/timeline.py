@@ -73,6 +73,7 @@ class Timeline:
         self._serial = jobs[0].device.type == "cpu"
         self._queues = queues = Queues()
         self._latest: tuple[Constants, dict[str, Array]] | None = None
+        self._on_device: tuple[object, Array, Array] | None = None
         stages = [stage for job in jobs for stage in job.graph.stages]
         counts = [len(job.graph.stages) for job in jobs]
         timers = [timer for job in jobs for timer in [timer_of(job)] * len(job.graph.stages)]
@@ -106,8 +107,12 @@ class Timeline:
 
     def stage_times(self, constants: Constants) -> StageTimes:
         values = np.array([1.0, *map(constants.__getitem__, self._names)])
-        kernels, transfers = self._device_us(constants, values)
-        kernels *= values[self._scale]
+        # An interval's fast and slow hosts seldom change what a kernel takes.
+        inputs = self._queues.inputs(constants), [values[place] for ratios in self._ratios for _, place in ratios]
+        if self._on_device is None or self._on_device[0] != inputs:
+            self._on_device = inputs, *self._device_us(constants, values)
+        _, kernels, transfers = self._on_device
+        kernels = kernels * values[self._scale]
         queued, blocking = self._queued.time_us(values), self._blocking.time_us(values)
         if len(self._ramped):
             climbed = (self._ramp_level - values[self._ramp_start]) / values[self._ramp_width]

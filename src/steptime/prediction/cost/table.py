@@ -1,7 +1,9 @@
 """Prices many operators on one device at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -93,6 +95,10 @@ class KernelTable:
         bounded: Array = np.maximum(times * constants[SLOWDOWN], self._least_us)
         return bounded[self._order]
 
+    def inputs(self, constants: Constants) -> list[tuple[float, ...]]:
+        """The values that `time_us` depends on."""
+        return [(constants[SLOWDOWN],), *(part.read(constants) for part in self._parts)]
+
     def bounds(self, constants: Constants) -> list[str]:
         """What limits each operator: compute, memory, launch, latency or link."""
         names: list[str] = []
@@ -102,16 +108,23 @@ class KernelTable:
         return [names[place] for place in self._order]
 
 
+@cache
+def _reader(model: type[CostModel]) -> Callable[[Constants], tuple[float, ...]]:
+    """Picks out the constants that a cost model reads."""
+    names = [constant.name for constant in model.reads]
+    return itemgetter(*names) if len(names) > 1 else lambda constants: tuple(map(constants.__getitem__, names))
+
+
 class _Part:
     """Remembers its last costs, since a fit or an interval changes few constants at a time."""
 
     def __init__(self, model: CostModel) -> None:
         self.model = model
-        self._names = [constant.name for constant in model.reads]
+        self.read = _reader(type(model))
         self._recent: dict[tuple[float, ...], Cost] = {}
 
     def cost(self, constants: Constants) -> Cost:
-        key = tuple(map(constants.__getitem__, self._names))
+        key = self.read(constants)
         cost = self._recent.pop(key, None) or self.model.cost(constants)
         if len(self._recent) > 1:
             del self._recent[next(iter(self._recent))]
