@@ -1,6 +1,7 @@
 """Measures generation on the native engine, once its logits agree with the reference operators'."""
 
 from collections.abc import Callable
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -97,11 +98,10 @@ def _formats(case: Generate) -> tuple[torch.dtype, Quantization]:
         raise SteptimeError(f"the native engine's cache is in its precision, {case.precision}; leave kv_dtype out")
     if case.quantization is None and (stored := load_architecture(case.model).quantization):
         raise SteptimeError(f"{case.model}'s {stored} weights cannot be run; set quantization none, int8 or int4")
-    if case.quantization not in (None, "none", "int8", "int4"):
-        raise SteptimeError(
-            f"the native engine has no {case.quantization} weights; use quantization none, int8 or int4"
-        )
-    return DTYPES[case.precision], case.quantization or "none"
+    for weights in get_args(Quantization):
+        if weights == (case.quantization or "none"):
+            return DTYPES[case.precision], weights
+    raise SteptimeError(f"the native engine has no {case.quantization} weights; use quantization none, int8 or int4")
 
 
 def _gemv_name(case: Generate) -> str:
