@@ -38,7 +38,7 @@ streams = st.builds(Stream, sizes, st.sampled_from(["contiguous", "strided", "re
 collectives = st.builds(
     Collective, st.sampled_from(["all_reduce", "all_gather", "all_to_all", "send"]), sizes, st.sampled_from([2, 4, 8]),
     st.sampled_from([1, 2]), st.sampled_from(["nccl", "custom"]), fanout=st.sampled_from([1, 8]),
-    exposed_by=st.sampled_from([None, "tp_exposed_share"]),
+    exposed_by=st.sampled_from([None, "tp_exposed_share"]), spanned_nodes=st.sampled_from([0, 4]),
 )  # fmt: skip
 SIZES = {Gemm: ["m", "n", "k", "batch"], FusedAttention: ["batch", "heads", "head_dim", "q_len", "kv_len"]}
 

@@ -272,7 +272,8 @@ def test_a_chips_larger_version_trains_about_as_fast_or_faster(device, relative)
     ("model", "fields", "words"),
     [
         ("llama-3-8b", {"sharding": "zero2"}, "use precision mixed-bf16"),
-        ("qwen3-30b-a3b", {"method": "qlora"}, "which saves 94 GiB"),
+        # 48 layers of 128 experts of 3 x 2048 x 768 weights, at 0.516 bytes in place of 2.
+        ("qwen3-30b-a3b", {"method": "qlora"}, "which saves 40 GiB"),
         ("gemma-4-26b-a4b", {"method": "lora", "attention": "flash"}, "wider than 256"),
     ],
 )

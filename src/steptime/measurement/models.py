@@ -119,6 +119,9 @@ def _place(model: Any, modules: list[nn.Module], device: torch.device) -> None:
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if any(tensor.is_meta for tensor in tensors):
             module.to_empty(device=device, recurse=False)
+            if type(module).__module__ == "transformers.activations":
+                # A learnt activation, such as xIELU, sets its values only in its constructor.
+                module.load_state_dict(type(module)().state_dict())
             empty = True
         elif any(tensor.device.type != device.type for tensor in tensors):
             module._apply(lambda tensor: tensor.to(device), recurse=False)  # type: ignore[no-untyped-call]
