@@ -68,7 +68,13 @@ def test_a_closed_pipe_is_quiet():
 
 
 def test_ctrl_c_exits_130_without_a_traceback():
-    process = subprocess.Popen([*STEPTIME, *SWEEP], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [*STEPTIME, *SWEEP],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # Tests that a shell runs in the background ignore Ctrl-C, and the command would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     # The command is now blocked on writing the rest.
     process.stdout.read(10)
     process.send_signal(signal.SIGINT)

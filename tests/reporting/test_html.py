@@ -342,6 +342,19 @@ def test_controls_and_content_agree_after_back(browser_tab, tmp_path):
     assert tab.locator("tbody tr").count() == (1 if tab.get_by_role("searchbox").input_value() else 3)
 
 
+def tooltip_of(tab, selector):
+    """Scrolling hides a tooltip, so the mark is hovered only once the page has settled."""
+    mark = tab.locator(selector).first
+    for _ in range(20):
+        mark.scroll_into_view_if_needed()
+        tab.mouse.move(0, 0)
+        tab.wait_for_timeout(100)
+        mark.hover(force=True)
+        if text := tab.locator("#vg-tooltip-element").inner_text():
+            return text
+    return ""
+
+
 def test_the_page_works_offline_in_a_browser_and_names_stay_text(browser_tab, tmp_path):
     generation = measured(Generate(model="llama-3.2-1b", device="l40s"), ttft_ms=20, tpot_ms=5)
     launch = Result(Kernel(name="constructor"), "imported", metrics={"time_us": 5}, run=MARKUP)
@@ -361,10 +374,8 @@ def test_the_page_works_offline_in_a_browser_and_names_stay_text(browser_tab, tm
             card.locator("select").select_option(index=choice)
             card.and_(tab.locator(f"[data-drawn='{choice}']")).wait_for()
         assert card.locator("svg .role-mark > path").count() > 0
-    tab.locator("#history .mark-symbol path").first.hover(force=True)
-    assert "c0" in tab.locator("#vg-tooltip-element").inner_text()
-    tab.locator("#throughput .mark-symbol.role-mark path").first.hover(force=True)
-    assert MARKUP in tab.locator("#vg-tooltip-element").inner_text()
+    assert "c0" in tooltip_of(tab, "#history .mark-symbol path")
+    assert MARKUP in tooltip_of(tab, "#throughput .mark-symbol.role-mark path")
 
     operators = tab.locator(".cases", has_text="Operators")
     for order in (["90 us", "200 us", "1.50 ms"], ["1.50 ms", "200 us", "90 us"]):
