@@ -87,9 +87,7 @@ def run(args: list[str]) -> int:
         sys.stdout.flush()
     except SteptimeError as error:
         say(f"error: {error}")
-        for note in getattr(error, "__notes__", ()):
-            for line in note.splitlines():
-                say(line)
+        _say_notes(error)
         return BAD_INPUT
     except typer.TyperException as error:
         say(f"error: {_usage_message(error)}")
@@ -105,9 +103,7 @@ def run(args: list[str]) -> int:
         return BROKEN_PIPE
     except OSError as error:
         say(f"error: {error}")
-        for note in getattr(error, "__notes__", ()):
-            for line in note.splitlines():
-                say(line)
+        _say_notes(error)
         return BAD_INPUT
     return status if isinstance(status, int) else 0
 
@@ -125,3 +121,9 @@ def _usage_message(error: typer.TyperException) -> str:
         command = getattr(getattr(error, "ctx", None), "command_path", "this command")
         return f"{flag(name)} is a field of {either(kinds)}, not of `{command}`; remove it"
     return str(getattr(error, "format_message", error.__str__)())
+
+
+def _say_notes(error: BaseException) -> None:
+    for note in getattr(error, "__notes__", ()):
+        for line in note.splitlines():
+            say(line)
