@@ -50,3 +50,18 @@ def test_a_field_that_the_stored_row_never_had_makes_another_result(old_store, t
     path = tmp_path / "axis.csv"
     path.write_text("kind,model,device,gpus,tp,objective,status\ntrain,gpt2,t4,8,4,dpo,oom\n")
     assert import_results(path, store=old_store).stored == 1
+
+
+def test_llama_bench_tests_that_it_stored_by_name_are_not_stored_again(tmp_path):
+    files = TABLES.with_name("v1-llama-bench")
+    store = shutil.copy(files.with_suffix(".db"), tmp_path)
+    assert import_results(files / "bench.jsonl", store=store).stored == 0
+    assert import_results(files / "bench.md", store=store).stored == 0
+    (faster := tmp_path / "bench.jsonl").write_text((files / faster.name).read_text().replace("140.5", "150.5"))
+    assert [import_results(faster, store=store).stored for _ in range(2)] == [1, 0]
+
+
+def test_a_llama_bench_test_that_is_tracked_today_can_still_be_given_its_model(tmp_path):
+    path, store = TABLES.with_name("v1-llama-bench") / "bench.md", tmp_path / "new.db"
+    assert import_results(path, store=store).stored == 1
+    assert import_results(path, store=store, model="llama-3.1-8b", device="rtx-3090").stored == 1

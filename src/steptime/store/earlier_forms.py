@@ -1,7 +1,8 @@
 """Recognises the results that release 0.1.0 imported under another case.
 
-It stored a serving benchmark as a `generate` or `custom` case with medians, and left the model out of vLLM's other
-benchmarks. Their digests differ from today's, so they are matched by the figures that both forms hold.
+It stored a serving benchmark as a `generate` or `custom` case with medians, left the model out of vLLM's other
+benchmarks, and knew a test of llama-bench by its name alone. Their digests differ from today's, so they are matched by
+the figures that both forms hold.
 """
 
 import json
@@ -9,13 +10,18 @@ import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 
+from steptime.spec.other_names import catalogue_name
 from steptime.store.records import Record
 
 _STORED = """
     SELECT fields, details, timestamp, git_commit FROM results JOIN cases ON cases.id = case_id
-    WHERE source = 'imported' AND (instr(details, '"output_tokens_per_s"') OR instr(fields, '"name":"vllm '))
+    WHERE source = 'imported' AND (
+        instr(details, '"output_tokens_per_s"') OR instr(fields, '"name":"vllm ')
+        OR instr(details, '"tokens_per_s_mean"')
+    )
 """
-_NEW_TAGS = ('"mean_prompt"', '"model_id"')
+# Only today's importers write these.
+_NEW_TAGS = ('"mean_prompt"', '"model_id"', '"llama_bench_test"')
 
 _Figures = tuple[object, ...]
 
@@ -46,8 +52,13 @@ def _is_new_form(record: Record) -> bool:
 def _figures(case: str, details: str, timestamp: str | None, commit: str | None) -> _Figures:
     given, held = json.loads(case)["given"], json.loads(details)
     metrics, tags = held.get("metrics", {}), held.get("tags", {})
-    origin = (given.get("device"), given.get("host"), timestamp, commit)
-    if "output_tokens_per_s" not in tags:
-        return (*origin, metrics.get("total_ms"))
-    median_ttft_ms = metrics.get("ttft_p50_ms") or tags.get("request_ttft_ms") or metrics.get("ttft_ms")
-    return (*origin, tags.get("completed", tags.get("requests")), round(tags["output_tokens_per_s"], 1), median_ttft_ms)
+    # The catalogue has gained names since, and Vulkan adds the driver's name in brackets.
+    device = given.get("device") and catalogue_name(given["device"].partition(" (")[0])
+    origin = (device, given.get("host"), timestamp, commit)
+    if "output_tokens_per_s" in tags:
+        median_ttft_ms = metrics.get("ttft_p50_ms") or tags.get("request_ttft_ms") or metrics.get("ttft_ms")
+        completed = tags.get("completed", tags.get("requests"))
+        return (*origin, completed, round(tags["output_tokens_per_s"], 1), median_ttft_ms)
+    if "tokens_per_s_mean" in metrics:
+        return (*origin, metrics["tokens_per_s_mean"], metrics.get("tokens_per_s_std"))
+    return (*origin, metrics.get("total_ms"))

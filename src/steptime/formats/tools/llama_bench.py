@@ -66,7 +66,8 @@ def _printed_result(importing: Importing, row: Row) -> Result:
     """A row of the default Markdown table, which shows only the settings that were given."""
     row.require("model", "test", "t_per_s")
     settings = [f"{key}={row.text(key)}" for key in row.cells if key not in _NOT_PRINTED_SETTINGS]
-    name = " ".join([row.text("model") or "", (row.text("test") or "").replace(" ", ""), *settings])
+    label = (row.text("test") or "").replace(" ", "")
+    name = " ".join([row.text("model") or "", label, *settings])
     mean, _, deviation = (row.text("t_per_s") or "").partition("\N{PLUS-MINUS SIGN}")
     figures = row.table.nested({"mean": mean, "deviation": deviation}, row.line)
     rate = figures.number("mean")
@@ -74,7 +75,8 @@ def _printed_result(importing: Importing, row: Row) -> Result:
     test = {_JSON_NAMES.get(key, key): value for key, value in _settings(row).items()}
     test |= {_TEST_PARTS[part]: tokens for part, tokens in re.findall(r"(pp|tg|d) ?(\d+)", test["test"])}
     case = generation_case(importing, name, test) or importing.case("custom", {"name": name})
-    return imported(case, metrics | _phase_time(case, rate), {"built_for": row.text("backend")})
+    tags = {"built_for": row.text("backend"), "llama_bench_test": label}
+    return imported(case, metrics | _phase_time(case, rate), tags)
 
 
 def _settings(row: Row) -> dict[str, str]:
@@ -103,17 +105,22 @@ def _swept_settings(table: Table) -> dict[str, set[str]]:
     return swept
 
 
-def _name(row: Row) -> str:
+def _test_label(row: Row) -> str:
+    """As the printed table has it, such as pp512@d1024."""
     prompt, generated, depth = row.whole("n_prompt"), row.whole("n_gen"), row.whole("n_depth")
     test = "+".join(f"{part}{tokens}" for part, tokens in (("pp", prompt), ("tg", generated)) if tokens)
     if not test:
         raise SteptimeError("n_prompt and n_gen are both empty or 0")
+    return f"{test}@d{depth}" if depth else test
+
+
+def _name(row: Row) -> str:
     # Either kind of slash may part the folders.
     model = PureWindowsPath(row.text("model_filename") or "").name.removesuffix(".gguf") or row.text("model_type")
     settings = [
         f"{key}={value}" for key, usual in _DEFAULTS.items() if (value := _setting(row, key)) not in (None, *usual)
     ]
-    return " ".join([model or "model", f"{test}@d{depth}" if depth else test, *settings])
+    return " ".join([model or "model", _test_label(row), *settings])
 
 
 def _setting(row: Row, key: str) -> str | None:
@@ -148,13 +155,13 @@ def _result(importing: Importing, swept: dict[str, set[str]], row: Row) -> Resul
         "total_ms_mean": total_ms,
         "params": row.number("model_n_params", whole=True),
     }
-    case = generation_case(importing, name, _settings(row)) or importing.case(
-        "custom", {"name": name, "device": device}
-    )
+    case = generation_case(importing, name, _settings(row))
+    case = case or importing.case("custom", {"name": name, "device": device})
+    tags = {"model_type": row.text("model_type"), "built_for": row.text("backends"), "cpu": row.text("cpu_info")}
     return imported(
         case,
         metrics | _phase_time(case, metrics["tokens_per_s"]),
-        {"model_type": row.text("model_type"), "built_for": row.text("backends"), "cpu": row.text("cpu_info")},
+        tags | {"llama_bench_test": _test_label(row)},
         samples=samples,
         commit=row.text("build_commit"),
         timestamp=row.timestamp("test_time"),
