@@ -21,7 +21,7 @@ SHAPES = {
     **dict.fromkeys(("copy", "add", "swiglu", "rms_norm"), ROWS),
     "rope": [{"rows": 3, "cols": 2}, {"rows": 5, "cols": 384}],
     "dequant": [{"rows": 1, "cols": 32}, {"rows": 7, "cols": 288}],
-    "gemv": [{"n": 1, "k": 1}, {"m": 3, "n": 51, "k": 203}],
+    "gemv": [{"n": 1, "k": 1}, {"m": 3, "n": 51, "k": 203}, {"m": 2, "n": 293, "k": 70}],
     "gemm": [{"m": 1, "n": 1, "k": 1}, {"m": 283, "n": 157, "k": 531}, {"m": 5, "n": 18, "k": 16, "layout": "tn"}],
     "attention": [
         {"heads": 1, "head_dim": 3, "q_len": 1},
@@ -106,7 +106,7 @@ def test_cpp_swiglu_survives_extreme_gates(cpp):
 @pytest.mark.parametrize("op", QUANTIZERS)
 def test_quantised_products_equal_products_with_the_expanded_weights(kernel_of, op, backend, precision):
     kernel = kernel_of(backend, op)
-    for m, n, k in [(1, 3, 32), (3, 21, 96), (1, 7, 2080), *([(2, 5, 37)] if op == "gemv_int8" else [])]:
+    for m, n, k in [(1, 3, 32), (3, 21, 96), (1, 7, 2080), (2, 147, 288), *([(2, 5, 37)] if op == "gemv_int8" else [])]:
         x = torch.randn(m, 1, k + 8).to(DTYPES[precision])[..., :k]
         levels, scales = QUANTIZERS[op](torch.randn(n, k).to(x.dtype))
         actual = kernel(x, levels, scales)

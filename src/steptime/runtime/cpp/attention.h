@@ -3,6 +3,9 @@
 #include "gemv.h"
 #include "rowwise.h"
 
+// Keys and values are asked for this far ahead, since the hardware prefetcher stops at each page.
+constexpr i64 PREFETCH_BYTES = 4096;
+
 // Keys or values, [batch, kv_heads, capacity, cols], whose last dimension is contiguous. Strides count elements.
 struct Heads {
   void* data;

@@ -14,6 +14,9 @@ constexpr i64 UNPACKED_STRIDE = BLOCK_STEPS + 16;
 
 // Each format says how many values make a step, and how to lay out x, unpack a row's steps and multiply a tile.
 struct FloatWeights {
+  // Half a panel takes two strips at once, since six sums are too few to hide a multiply-add's latency.
+  static constexpr i64 HALF_PANEL_COLUMNS = 2 * STRIP;
+
   static i64 steps(const Gemv& a) { return a.k; }
   static i64 row_bytes(const Gemv& a) { return a.k * (a.dtype == FP32 ? 4 : 2); }
 
@@ -23,17 +26,22 @@ struct FloatWeights {
   }
 
   static void unpack(const Gemv& a, i64 row, i64 first, i64 steps, float* out) {
-    widen(a.dtype, a.weight, row * a.k + first, steps, out);
+    typed(a.dtype, a.weight, [&](auto* from) {
+      from += row * a.k + first;
+      if (steps < BLOCK_STEPS) return convert(from, out, steps);
+      unrolled<BLOCK_STEPS / 8>([&](int i) { store8(out + 8 * i, load8(from + 8 * i)); });
+    });
   }
 
   template <int VECTORS>
   static void multiply(float* sums, const float* panel, const float* strip, i64 steps) {
-    float_tile<VECTORS>(sums, panel, strip, UNPACKED_STRIDE, 1, steps);
+    constexpr int ROWS = VECTORS == 1 ? HALF_PANEL_COLUMNS : STRIP;
+    float_tile<VECTORS, ROWS>(sums, panel, strip, Fixed<UNPACKED_STRIDE>(), Fixed<1>(), steps);
   }
 };
 
 struct IntegerWeights {
-  static constexpr i64 GROUP_STEPS = GROUP / 2;
+  static constexpr i64 GROUP_STEPS = GROUP / 2, HALF_PANEL_COLUMNS = STRIP;
 
   // Whole groups, which x fills with zeros.
   static i64 steps(const Gemv& a) { return round_up(a.k, GROUP) / 2; }
@@ -107,7 +115,7 @@ inline const float* block_product(const Gemv& a, Worker worker, const float* x, 
         for (i64 line = 0; line < lines; line++, next += 64) _mm_prefetch(next, _MM_HINT_T1);
         float *tile = sums + top * BLOCK_COLUMNS + c * PANEL, *strip = unpacked + c * UNPACKED_STRIDE;
         if (rows - top > 8) Format::template multiply<2>(tile, panel, strip, count);
-        else Format::template multiply<1>(tile, panel, strip, count);
+        else if (c % Format::HALF_PANEL_COLUMNS == 0) Format::template multiply<1>(tile, panel, strip, count);
       }
     }
   }

@@ -11,6 +11,9 @@ constexpr i64 PANEL = 16;
 // Rows of the broadcast operand in a tile. 6 x 2 sums, 2 vectors, a broadcast and a product fill the 16 registers.
 constexpr i64 STRIP = 6;
 
+template <i64 VALUE>
+using Fixed = std::integral_constant<i64, VALUE>;
+
 inline void transpose8(__m256 (&v)[8]) {
   __m256 pairs[8], quads[8];
   for (int i = 0; i < 8; i += 2) {
@@ -71,19 +74,20 @@ inline std::array<i64, PANEL> evenly_spaced(i64 first, i64 stride) {
 }
 
 // sums[r][lane] += panel[step][lane] * strip[r * row_stride + step * step_stride], over the first 8 * VECTORS lanes.
-template <int VECTORS>
+// Strides are integers, or Fixed ones, which need no registers.
+template <int VECTORS, int ROWS = STRIP>
 [[gnu::noinline, gnu::flatten]] static void float_tile(float* sums, const float* panel, const float* strip,
-                                                       i64 row_stride, i64 step_stride, i64 steps) {
-  __m256 total[STRIP][VECTORS] = {};
+                                                       auto row_stride, auto step_stride, i64 steps) {
+  __m256 total[ROWS][VECTORS] = {};
 #pragma GCC unroll 2
   for (i64 step = 0; step < steps; step++, panel += PANEL, strip += step_stride) {
     __m256 x[] = {load8(panel), load8(panel + 8)};
-    unrolled<STRIP>([&](int r) {
+    unrolled<ROWS>([&](int r) {
       __m256 w = splat(strip[r * row_stride]);
       unrolled<VECTORS>([&](int j) { total[r][j] = _mm256_fmadd_ps(x[j], w, total[r][j]); });
     });
   }
-  unrolled<STRIP>([&](int r) {
+  unrolled<ROWS>([&](int r) {
     unrolled<VECTORS>([&](int j) {
       float* to = sums + r * PANEL + 8 * j;
       store8(to, load8(to) + total[r][j]);
