@@ -103,9 +103,12 @@ def test_quantised_gemms_have_their_real_shapes():
 def test_the_native_engine_shows_its_fused_projections(backend):
     trace = steptime.trace(Generate(model=LLAMA, prompt=20, engine="native", backend=backend))
     shapes = {"qkv_proj": (128, 64), "o_proj": (64, 64), "gate_up_proj": (320, 64), "down_proj": (64, 160)}
-    for stage, tokens in (("prefill", 20), ("decode", 1)):
-        expected = {(role, tokens, *shape): 2 for role, shape in shapes.items()} | {("lm_head", 1, 320, 64): 1}
-        assert gemms(trace, stage) == expected
+    head = {("lm_head", 1, 320, 64): 1}
+    assert gemms(trace, "decode") == {(role, 1, *shape): 2 for role, shape in shapes.items()} | head
+    # After its attention, the second of the two layers keeps only the last token.
+    qkv = {("qkv_proj", 20, *shapes.pop("qkv_proj")): 2}
+    later = {(role, tokens, *shape): 1 for role, shape in shapes.items() for tokens in (20, 1)}
+    assert gemms(trace, "prefill") == qkv | later | head
 
 
 def test_gradients_of_writes_into_views_have_roles():

@@ -14,9 +14,10 @@ from steptime import SteptimeError
 from steptime.runtime import triton_launch
 from steptime.runtime.cpp import kernels as cpp_kernels
 from steptime.runtime.cpp.library import CallTape
+from steptime.runtime.native import decoder
 from steptime.runtime.native.engine import NativeEngine
 from steptime.runtime.native.huge_pages import HugePages
-from steptime.runtime.native.kernels import choose
+from steptime.runtime.native.kernels import choose, load_kernels
 from steptime.runtime.native.sampling import Sampling
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -99,10 +100,11 @@ def test_a_short_prefill_repeats_one_layers_tape(cpp, save_model, load, monkeypa
     prompts, launched, launch = [list(range(21)), [7, 8]], [], cpp_kernels.launch
     monkeypatch.setattr(cpp_kernels, "launch", lambda name, *rest: (launched.append(name), launch(name, *rest)))
     taped.prefill(prompts)
-    assert launched.count("swiglu") == recorded
+    # The last layer is not on a tape, since it finishes only each prompt's last token.
+    assert launched.count("swiglu") == recorded + 1
     monkeypatch.setattr("steptime.runtime.native.engine.TAPED_TOKENS", 0)
     eager.prefill(prompts)
-    assert launched.count("swiglu") == recorded + 5
+    assert launched.count("swiglu") == recorded + 1 + 5
     assert torch.equal(taped.logits, eager.logits)
     assert all(map(torch.equal, taped.cache.keys + taped.cache.values, eager.cache.keys + eager.cache.values))
 
@@ -240,3 +242,17 @@ model = weakref.ref(model)
 assert model() is None
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_prefill_runs_the_last_mlp_only_on_each_prompts_last_token(save_model, load, layers):
+    model = load(save_model(num_hidden_layers=layers)[0])
+    ops, rows = load_kernels(choose("torch", CPU).prefill, CPU), []
+    counting = ops._replace(swiglu=lambda gate, up: (rows.append(gate[..., 0].numel()), ops.swiglu(gate, up))[1])
+    tokens, positions, ends = torch.arange(40).view(2, 20), torch.arange(20).repeat(2, 1), torch.tensor([19, 24])
+    caches = [decoder.new_cache(model, 2, 20) for _ in range(2)]
+    every = decoder.hidden_states(model, ops, caches[0], tokens, positions)
+    wanted = decoder.hidden_states(model, counting, caches[1], tokens, positions, wanted=ends)
+    assert rows == [40] * (layers - 1) + [2]
+    torch.testing.assert_close(wanted, every[[0, 1], [19, 4]])
+    torch.testing.assert_close(caches[0], caches[1])

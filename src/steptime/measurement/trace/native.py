@@ -48,6 +48,7 @@ def marked_generation(engine: NativeEngine, prompts: Tensor, new_tokens: int, ma
         lengths = torch.full((batch,), keys, device=model.device)
         ops = _marked_kernels(model, engine.choice.decode, keys, marker)
         steps.append((ops, torch.zeros_like(lengths[:, None]), lengths[:, None] - 1, lengths))
+    ends = torch.arange(length - 1, batch * length, length, device=model.device)
 
     def marked_project(ops: DecoderKernels, x: Tensor, linear: LinearWeights) -> Tensor:
         role = roles.get(id(linear), "lm_head")
@@ -57,8 +58,9 @@ def marked_generation(engine: NativeEngine, prompts: Tensor, new_tokens: int, ma
     def generate(first_token: Callable[[], None]) -> None:
         with replaced(decoder, "project", marked_project):
             for ops, tokens, places, lengths in steps:
-                hidden = decoder.hidden_states(model, ops, engine.cache, tokens, places, lengths)
-                decoder.logits(model, ops, hidden[:, -1].contiguous()).argmax(-1)
+                wanted = ends if lengths is None else None
+                hidden = decoder.hidden_states(model, ops, engine.cache, tokens, places, lengths, wanted=wanted)
+                decoder.logits(model, ops, hidden.view(batch, -1)).argmax(-1)
                 if lengths is None:
                     first_token()
 

@@ -59,27 +59,39 @@ def hidden_states(
     positions: Tensor,
     lengths: Tensor | None = None,
     run_layers: Callable[[LayerForward, list[CachedLayer], Tensor], Tensor] = one_by_one,
+    wanted: Tensor | None = None,
 ) -> Tensor:
     """Run `tokens` [B, T] at `positions` [B, T], and add them to the cache.
 
     They attend to the first `lengths` [B] entries of the cache, themselves included; with None, to each other only.
+    The result is [B, T, hidden], or with `wanted` [N], which counts through all B * T tokens, [N, hidden].
     """
     config = model.config
     cos, sin = ops.gather(cache.cos, positions), ops.gather(cache.sin, positions)
 
-    def forward(cached: CachedLayer, x: Tensor) -> Tensor:
+    def attend(cached: CachedLayer, x: Tensor) -> Tensor:
         layer, keys, values = cached
         q, k, v = _queries_keys_values(config, ops, layer, ops.rms_norm(x, layer.attention_norm, config.eps), cos, sin)
         ops.store_kv(keys, values, k, v, positions)
         seen = (k.transpose(1, 2), v.transpose(1, 2)) if lengths is None else (keys, values)
-        attended = ops.attention(q, *seen, lengths=lengths, window=layer.window)
-        x = ops.add(x, project(ops, attended.flatten(2), layer.output))
+        return ops.attention(q, *seen, lengths=lengths, window=layer.window).flatten(2)
 
+    def finish(layer: LayerWeights, x: Tensor, attended: Tensor) -> Tensor:
+        x = ops.add(x, project(ops, attended, layer.output))
         gate, up = project(ops, ops.rms_norm(x, layer.mlp_norm, config.eps), layer.gate_up).chunk(2, dim=-1)
         return ops.add(x, project(ops, ops.swiglu(gate, up), layer.down))
 
+    def forward(cached: CachedLayer, x: Tensor) -> Tensor:
+        return finish(cached.weights, x, attend(cached, x))
+
     layers = [CachedLayer(*parts) for parts in zip(model.layers, cache.keys, cache.values, strict=True)]
-    return run_layers(forward, layers, ops.gather(model.embedding, tokens))
+    if wanted is None:
+        return run_layers(forward, layers, ops.gather(model.embedding, tokens))
+    # Of the other tokens, only keys and values are read again, so the last layer drops them after its attention.
+    *earlier, last = layers
+    x = run_layers(forward, earlier, ops.gather(model.embedding, tokens))
+    attended = attend(last, x)
+    return finish(last.weights, ops.gather(x.flatten(0, 1), wanted), ops.gather(attended.flatten(0, 1), wanted))
 
 
 def logits(model: Model, ops: DecoderKernels, hidden: Tensor) -> Tensor:

@@ -56,8 +56,8 @@ class NativeEngine:
         taped = set(self.choice.prefill.values()) == {"cpp"} and batch * longest <= TAPED_TOKENS
         run_layers = repeat_first_layer if taped else decoder.one_by_one
         # Padding is on the right, where no real token sees it, and later steps overwrite it in the cache.
-        hidden = decoder.hidden_states(self.model, ops, self.cache, tokens, positions, run_layers=run_layers)
-        last = ops.gather(hidden.flatten(0, 1), torch.arange(batch, device=device) * longest + lengths - 1)
+        ends = torch.arange(batch, device=device) * longest + lengths - 1
+        last = decoder.hidden_states(self.model, ops, self.cache, tokens, positions, run_layers=run_layers, wanted=ends)
         self._step.start_at(lengths)
         self.logits = self._step.advance(decoder.logits(self.model, ops, last))
         self._steps_left = self.capacity - longest
