@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--long-rounds", type=int, default=3, help="cpu: rounds on the long prompt")
     parser.add_argument("--prompt", type=int, help="tokens of the short prompt: 39 on a CPU and 32 on a GPU by default")
     parser.add_argument("--long-prompt", type=int, help="1024 on a CPU and 2048 on a GPU by default")
-    parser.add_argument("--new-tokens", type=int, help="by default 128 on a GPU, and on a CPU 64, or 12 of Llama 1B")
+    parser.add_argument("--new-tokens", type=int, help="by default 128 on a GPU, and on a CPU 64, or 16 of Llama 1B")
     parser.add_argument("--files", type=Path, help="cpu: a folder in which to keep the GGUF files (8 GB) between runs")
     parser.add_argument("--small", help="gpu: a model in place of llama-3.2-1b")
     parser.add_argument("--large", help="a model in place of llama-3.1-8b, or on a CPU of llama-3.2-1b")
