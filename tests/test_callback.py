@@ -254,3 +254,16 @@ def test_only_the_first_of_two_ranks_stores(tmp_path, free_port, monkeypatch):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def test_a_run_with_uncommitted_changes_does_not_count_for_its_commit(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "train.py").write_text("batch = 2")
+    for words in ("init -q", "add train.py", "-c user.name=t -c user.email=t@example.org commit -qm first"):
+        subprocess.run(["git", *words.split()], check=True)
+    train(steptime.SteptimeCallback())
+    script.write_text("batch = 4")
+    train(steptime.SteptimeCallback())
+    clean, changed = stored()
+    assert clean.commit == changed.commit
+    assert (clean.tags.get("dirty"), changed.tags.get("dirty")) == (None, True)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from steptime.measurement.provenance import Provenance
 from steptime.spec.errors import SteptimeError, require_extra
 from steptime.spec.paths import PathLike
 
@@ -61,7 +62,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
             if state.is_world_process_zero and DRY_RUN_VARIABLE not in os.environ:
                 self._setup = describe_setup(args, trainer["model"], trainer["optimizer"], self._fields.get("model"))
                 self._memory = PeakMemory(args.device.type, trainer["model"], trainer["optimizer"])
-                self._pauses, self._gpu = Pauses(), GpuWatch.at_hand()
+                self._pauses, self._gpu, self._provenance = Pauses(), GpuWatch.at_hand(), Provenance()
                 # A compiled model would otherwise trace the hook, and recompile as its list grows.
                 hook = torch.compiler.disable(self._see_batch)  # type: ignore[no-untyped-call]
                 self._hook = trainer["model"].register_forward_pre_hook(hook, with_kwargs=True)
@@ -123,7 +124,7 @@ class SteptimeCallback(TrainerCallback):  # type: ignore[misc]
         self._gpu.annotate(self.result, self.result.metrics["step_ms"] / 1e3)
         # One rank's power, pauses included, is not a step's energy.
         self.result.metrics.pop("energy_j", None)
-        self._store.add([self.result])
+        self._store.add([self._provenance.stamp(self.result)])
 
     def _detach(self) -> None:
         if self._hook:

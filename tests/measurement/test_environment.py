@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from steptime import Generate, Result, SteptimeError, Train
-from steptime.measurement import environment, peaks
+from steptime.measurement import environment, peaks, provenance
 from steptime.measurement.environment import Hardware
 from steptime.measurement.memory import MemoryWatch
 from steptime.measurement.nvml import GpuWatch
@@ -103,13 +103,13 @@ def test_the_commit_and_whether_it_is_dirty(tmp_path):
         )
 
     git("init", "-q")
-    assert environment.git_commit(tmp_path) is None
+    assert provenance.git_commit(tmp_path) is None
     (tmp_path / "file").write_text("a")
     git("add", "file")
     git("commit", "-qm", "first")
-    assert (len(environment.git_commit(tmp_path)), environment.git_is_dirty(tmp_path)) == (40, False)
+    assert (len(provenance.git_commit(tmp_path)), provenance.git_is_dirty(tmp_path)) == (40, False)
     (tmp_path / "file").write_text("changed")
-    assert environment.git_is_dirty(tmp_path)
+    assert provenance.git_is_dirty(tmp_path)
 
 
 def test_the_caller_of_a_sweep_never_loads_torch():

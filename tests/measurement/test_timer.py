@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptime import Generate, SteptimeError
-from steptime.measurement.summary import generation_result, summarise
+from steptime.measurement.summary import generation_result
 from steptime.measurement.timer import Rule, collect, time_calls, time_generation
+from steptime.spec.samples import summarise
 
 
 class Machine:

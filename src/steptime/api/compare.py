@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steptime.api.measure_command import check_command
 from steptime.api.sources import read_side
-from steptime.measurement.environment import git_is_dirty
+from steptime.measurement.provenance import git_is_dirty
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result

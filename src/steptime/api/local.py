@@ -10,6 +10,7 @@ from steptime.measurement.environment import Hardware
 from steptime.measurement.processes.messages import Request
 from steptime.measurement.processes.torchrun import torchrun_place
 from steptime.measurement.support import require_measure_extra
+from steptime.measurement.timer import check_seconds
 from steptime.prediction.profile import load_profile
 from steptime.spec.device import Device, catalogue_devices, load_device, local_device_path
 from steptime.spec.errors import SteptimeError
@@ -33,8 +34,7 @@ def measure_local(
     """
     deadline = time.monotonic() + budget_s
     require_measure_extra()
-    if not 0 < budget_s <= 1e6:
-        raise SteptimeError(f"budget cannot be {budget_s:g}: it should be over 0 seconds, and at most a million")
+    check_seconds("budget", budget_s)
     if torchrun_place():
         raise SteptimeError("calibrate measures one machine; start it without torchrun")
     destination = Store(store)

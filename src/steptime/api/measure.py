@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from steptime.measurement.support import check_workload, require_measure_extra
-from steptime.measurement.timer import DEFAULT_RULE
+from steptime.measurement.timer import DEFAULT_RULE, check_seconds
 from steptime.prediction.profile import load_profile
 from steptime.reporting.measured import progress_line
 from steptime.reporting.results import split_fields
@@ -23,7 +23,6 @@ from steptime.sweep.llama_bench import LlamaBenchExecutor
 from steptime.sweep.suite import Suite, load_suite
 from steptime.sweep.sweep import Options, Slot, Sweep
 
-_MAX_SECONDS = 1e6
 _MAX_RUNS = 1000
 
 
@@ -69,7 +68,9 @@ def measure(
             raise SteptimeError(_outcome(slots[0]).message)
         if resume:
             found = sweep.resume(slots)
-            progress(f"Resuming run {sweep.run_name}, with {found} done." if found else "Found nothing to resume.")
+            progress(
+                f"Resuming run {sweep.provenance.run}, with {found} done." if found else "Found nothing to resume."
+            )
         _announce(sweep, slots, dry_run, progress)
         if not dry_run:
             _, varying = split_fields([_outcome(slot) for slot in slots])
@@ -80,9 +81,8 @@ def measure(
 def _check_limits(runs: int, max_time_s: float, timeout_s: float) -> None:
     if not 1 <= runs <= _MAX_RUNS:
         raise SteptimeError(f"runs cannot be {runs}: it should be from 1 to {_MAX_RUNS}")
-    for name, seconds in (("max-time", max_time_s), ("timeout", timeout_s)):
-        if not 0 < seconds <= _MAX_SECONDS:
-            raise SteptimeError(f"{name} cannot be {seconds:g}: it should be over 0 seconds, and at most a million")
+    check_seconds("max-time", max_time_s)
+    check_seconds("timeout", timeout_s)
 
 
 def _source(

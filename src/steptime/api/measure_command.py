@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from steptime.measurement.command import command_results, run_process
-from steptime.measurement.environment import git_commit, git_is_dirty, host_label, new_run, timestamp
+from steptime.measurement.environment import host_label
+from steptime.measurement.provenance import Provenance
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Result
@@ -30,18 +31,16 @@ def measure_command(
     check_command(command, runs)
     name, destination = name or shlex.join(command), Store(store)
     destination.check_writable()
-    run, commit, dirty, host = new_run(), git_commit(), git_is_dirty(), host_label()
+    provenance, host = Provenance(), host_label()
     results: list[Result] = []
     for number in range(1 - warmup, runs + 1):
         progress(f"run {number} of {runs}" if number > 0 else "warming up")
         finished = run_process(command, timeout_s=timeout_s)
         if number > 0 or finished.fault:
             new = [
-                replace(result, case=result.case.replace(host=host), run=run, commit=commit, timestamp=timestamp())
+                provenance.stamp(replace(result, case=result.case.replace(host=host)))
                 for result in command_results(name, finished)
             ]
-            if dirty:
-                new = [replace(result, tags=result.tags | {"dirty": True}) for result in new]
             destination.add(new)
             results += new
         if finished.fault:

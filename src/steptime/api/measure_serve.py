@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
-from steptime.measurement.environment import git_commit, git_is_dirty, new_run, resolved_name, timestamp
+from steptime.measurement.environment import resolved_name
 from steptime.measurement.load_test.address import parse_address
 from steptime.measurement.load_test.loads import load_of, with_request_count
+from steptime.measurement.provenance import Provenance
+from steptime.measurement.timer import check_seconds
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.paths import PathLike
@@ -25,7 +26,6 @@ LOAD_FIELDS = (
     *("prompt", "new_tokens", "prompt_std", "new_tokens_std", "prefix_tokens"),
 )
 _MOST_TESTS = 1000
-_MOST_SECONDS = 1e6
 
 
 def measure_serve(
@@ -65,16 +65,14 @@ def measure_serve(
     described, note = _server_fields(cases[0], model, endpoint.model)
     if note:
         progress(note)
-    run, commit, dirty = new_run(), git_commit(), git_is_dirty()
+    provenance = Provenance()
     results = []
     for number, case in enumerate(cases * runs, 1):
         load = load_of(case)
         progress(f"[{number}/{len(cases) * runs}] {_load_in_words(case, len(load.prompt))}")
         result = load_result(case.replace(**described), endpoint, load, run_to_end(generate(endpoint, load, timeout_s)))
-        result = replace(result, run=run, commit=commit, timestamp=timestamp(), versions={"steptime": __version__})
-        if dirty:
-            result.tags["dirty"] = True
-        destination.add([result])
+        result.versions = {"steptime": __version__}
+        destination.add([provenance.stamp(result)])
         results.append(result)
     return results
 
@@ -82,8 +80,7 @@ def measure_serve(
 def _check(cases: Sequence[Serve], runs: int, timeout_s: float) -> None:
     if not 1 <= len(cases) * runs <= _MOST_TESTS:
         raise SteptimeError(f"that makes {len(cases) * runs:,} load tests; ask for 1 to {_MOST_TESTS:,}")
-    if not 0 < timeout_s <= _MOST_SECONDS:
-        raise SteptimeError(f"timeout cannot be {timeout_s:g}: it should be over 0 seconds, and at most a million")
+    check_seconds("timeout", timeout_s)
     for name in sorted(cases[0].given().keys() - set(LOAD_FIELDS)):
         if len({getattr(case, name) for case in cases}) > 1:
             raise SteptimeError(f"{name} describes the server, which a load test cannot change; give one value")

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from steptime.spec.errors import flag
+
 # A key is a setting, or setting=value where the value changes the spelling. {} stands for the value.
 _TRAINER = {
     "batch": "per_device_train_batch_size: {}",
@@ -61,6 +63,6 @@ def spell(tool: str, changes: Mapping[str, object]) -> str:
     words = []
     for name, value in changes.items():
         text = str(value).lower()
-        fallback = f"--{name.replace('_', '-')} {{}}"
+        fallback = flag(name) + " {}"
         words.append((spellings.get(f"{name}={text}") or spellings.get(name, fallback)).format(text))
     return ", ".join(words)

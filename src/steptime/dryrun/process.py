@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn
 
 from steptime.dryrun.recording import Recording, Target
 from steptime.spec.errors import SteptimeError, require_extra
+from steptime.spec.text import last_line
 
 _POLL_S = 0.01
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -64,14 +65,16 @@ def dry_run(code: UserCode, target: Target, limits: RunLimits) -> Recording:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork()
         if not child:
-            _be_child(code, target, limits, scratch)
+            _run_child(code, target, limits, scratch)
         status = _wait(child, code, limits.timeout_s)
         if not (scratch / "answer").is_file():
-            raise SteptimeError(f"{code.name} ended with status {status} before its dry run did{_said(scratch)}")
+            raise SteptimeError(
+                f"{code.name} ended with status {status} before its dry run did{_last_printed(scratch)}"
+            )
         # Written by the child above, in a folder that only this user can enter.
         answer: Recording | str = pickle.loads((scratch / "answer").read_bytes())
         if isinstance(answer, str):
-            raise SteptimeError(answer.replace("\0", _said(scratch)))
+            raise SteptimeError(answer)
         return answer
 
 
@@ -93,17 +96,16 @@ def _wait(child: int, code: UserCode, timeout_s: float) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _said(scratch: Path) -> str:
+def _last_printed(scratch: Path) -> str:
     log = scratch / "output"
-    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() if log.is_file() else []
-    return f". It last printed: {lines[-1][:300]}" if lines else ""
+    line = last_line(log.read_text(encoding="utf-8", errors="replace")) if log.is_file() else ""
+    return f". It last printed: {line[:300]}" if line else ""
 
 
-def _be_child(code: UserCode, target: Target, limits: RunLimits, scratch: Path) -> NoReturn:
+def _run_child(code: UserCode, target: Target, limits: RunLimits, scratch: Path) -> NoReturn:
     def answer(value: Recording | str) -> NoReturn:
         """Leaves at once, so that no `finally` or exit handler of the script gets to save anything."""
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
+        _flush_output()
         (scratch / "answer").write_bytes(pickle.dumps(value))
         os._exit(0)
 
@@ -118,9 +120,15 @@ def _be_child(code: UserCode, target: Target, limits: RunLimits, scratch: Path) 
     except BaseException as error:
         if limits.show_output:
             traceback.print_exc()
-        answer(_explain(code, error))
+        answer(_explain(code, error, scratch))
     finally:
         os._exit(1)
+
+
+def _flush_output() -> None:
+    # The script may have closed it.
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
 
 
 def _redirect(scratch: Path, show_output: bool) -> None:
@@ -133,11 +141,12 @@ def _redirect(scratch: Path, show_output: bool) -> None:
     sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="replace", closefd=False)
 
 
-def _explain(code: UserCode, error: BaseException) -> str:
-    """One line. A null stands for the last thing printed, which only the parent reads."""
+def _explain(code: UserCode, error: BaseException, scratch: Path) -> str:
+    """In one line."""
     name = code.name
     if isinstance(error, SystemExit):
-        return f"{name} exited with {error.code!r}\0"
+        _flush_output()
+        return f"{name} exited with {error.code!r}{_last_printed(scratch)}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     if isinstance(error, SteptimeError):
@@ -149,6 +158,5 @@ def _explain(code: UserCode, error: BaseException) -> str:
 
 
 def _is_library(file: str) -> bool:
-    return "-packages/" in file or file.startswith(
-        ("<frozen", str(Path(__file__).parent), str(Path(os.__file__).parent))
-    )
+    ours, standard = str(Path(__file__).parent), str(Path(os.__file__).parent)
+    return "-packages/" in file or file.startswith(("<frozen", ours, standard))

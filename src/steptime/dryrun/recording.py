@@ -4,17 +4,12 @@ from typing import NamedTuple
 
 from steptime.ops.operator import Operator
 from steptime.spec.device import Device
+from steptime.spec.device_names import COMPUTE_CAPABILITIES
 
 #: Set in the process that runs the script, which can use it to skip a download or an upload.
 DRY_RUN_VARIABLE = "STEPTIME_DRY_RUN"
 #: The call that runs on its own stream, beside the backward pass.
 GRADIENT_REDUCTION = "DDP's all_reduce"
-
-# NVIDIA's compute capabilities. Other makers' devices are presented as the generation with the same formats.
-_CAPABILITIES = {
-    "pascal": (6, 0), "volta": (7, 0), "turing": (7, 5), "ampere": (8, 0), "ampere-gddr": (8, 6), "ada": (8, 9),
-    "hopper": (9, 0), "blackwell": (10, 0), "blackwell-gddr": (12, 0),
-}  # fmt: skip
 
 
 class Target(NamedTuple):
@@ -31,7 +26,8 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, device: Device) -> "Target":
         has_bf16 = device.supports("bf16")
-        capability = _CAPABILITIES.get(device.generation, (8, 0) if has_bf16 else (7, 0))
+        # Other makers' devices are presented as the NVIDIA generation with the same formats.
+        capability = COMPUTE_CAPABILITIES.get(device.generation, (8, 0) if has_bf16 else (7, 0))
         name = next(iter(device.driver_names), device.name)
         return cls(
             device.type != "cpu", has_bf16, capability, name, device.memory_bytes, device.memory_gbps, device.sms

@@ -13,18 +13,13 @@ from steptime.formats.setting_columns import apply_settings, is_setting
 from steptime.formats.table import Row, Table
 from steptime.formats.table_file import read_tables
 from steptime.spec.case import CASE_TYPES, FIELD_NAMES, Case
+from steptime.spec.dtypes import TORCH_DTYPE_NAMES
 from steptime.spec.errors import SteptimeError, either, suggest
 from steptime.spec.fields import parse_case
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Cell
 
-_SYNONYMS = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "half": "fp16",
-    "float32": "fp32",
-    "forward+backward": "forward-backward",
-}
+_SYNONYMS = TORCH_DTYPE_NAMES | {"forward+backward": "forward-backward"}
 _NAMED_KINDS = ("kernel", "custom")
 # A case takes 3 kB, so many more would crowd the processor's cache and slow every row.
 _CACHED_CASES = 256

@@ -1,15 +1,14 @@
 """What every importer shares: the user's flags, the count of rows, and the rows that were skipped."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from statistics import fmean, median, stdev
 from typing import Any, NamedTuple, TypeVar
 
 from steptime.formats.table import AmbiguousCellError, Row
 from steptime.spec.case import CASE_TYPES, BaseCase, Case
-from steptime.spec.errors import SteptimeError
+from steptime.spec.errors import SteptimeError, flag
 from steptime.spec.metrics import TIMINGS, base_metric
 from steptime.spec.other_names import catalogue_name
 from steptime.spec.result import Cell, Result
@@ -55,6 +54,9 @@ class Importing:
     def note_means(self) -> None:
         self.note("the file has no medians, so its means stand in for them")
 
+    def note_lacking(self, fields: Iterable[str]) -> None:
+        self.note(f"only for tracking; to calibrate on it too, give {' '.join(map(flag, fields))}")
+
     def each(self, rows: Iterable[Row], convert: Callable[[Row], Item | None]) -> Iterator[Item]:
         """`convert` of each row. A row that raises `SteptimeError`, or whose result is impossible, is skipped."""
         for row in rows:
@@ -99,8 +101,7 @@ class Importing:
         lacking = [need for need in needs if need not in known]
         if not lacking:
             return self.case(kind, found, assumed)
-        flags = " ".join(f"--{need.replace('_', '-')}" for need in lacking)
-        self.note(f"only for tracking; to calibrate on it too, give {flags}")
+        self.note_lacking(lacking)
         # A custom case has no such fields, so its name keeps apart what they would.
         given = [key for key in CASE_TYPES[kind].model_fields if key in self.defaults and key not in found]
         given = [key for key in given if key not in BaseCase.model_fields and key != "kind"]
@@ -113,13 +114,6 @@ class Importing:
 def imported(case: Case, metrics: Mapping[str, float | None], tags: Mapping[str, Cell], **rest: Any) -> Result:
     """A result without the metrics and tags that the file left empty."""
     return Result(case, "imported", metrics=present(metrics), tags=present(tags), **rest)
-
-
-def summary(metric: str, samples: Sequence[float]) -> dict[str, float]:
-    """The median of `samples` as `metric`, with its companions."""
-    metrics = {metric: median(samples), f"{metric}_mean": fmean(samples)}
-    metrics |= {f"{metric}_min": min(samples), f"{metric}_max": max(samples)}
-    return metrics | ({f"{metric}_std": stdev(samples)} if len(samples) > 1 else {})
 
 
 def present(values: Mapping[str, Item | None]) -> dict[str, Item]:

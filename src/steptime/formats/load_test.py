@@ -74,9 +74,9 @@ def serve_result(test: LoadTest, importing: Importing) -> Result:
     found = load | lengths | {"requests": test.completed + test.failed or None}
     case = importing.case("serve", found, test.assumed | {"model": model_name(test.model) or UNNAMED_MODEL})
     assert case.kind == "serve"
-    lacking = {"--model": case.model == UNNAMED_MODEL, "--device": not case.device}
-    if flags := [flag for flag, is_lacking in lacking.items() if is_lacking]:
-        importing.note(f"only for tracking; to calibrate on it too, give {' '.join(flags)}")
+    is_lacking = {"model": case.model == UNNAMED_MODEL, "device": not case.device}
+    if lacking := [name for name in is_lacking if is_lacking[name]]:
+        importing.note_lacking(lacking)
     else:
         importing.note(f"taken as {case.engine} on {case.total_gpus} GPU(s) in {case.precision}; flags change these")
     tags: dict[str, Cell] = {"completed": test.completed, "failed": test.failed, "asked_load": asked_load}

@@ -15,12 +15,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from steptime.measurement.summary import summarise
 from steptime.spec.case import Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.metrics import METRICS
 from steptime.spec.result import NOT_FINITE_TAG, Result, Status
-from steptime.spec.text import decode_output
+from steptime.spec.samples import summarise
+from steptime.spec.text import last_line
 
 WALL_TIME = "total_ms"
 MAX_OUTPUT_BYTES = 64 * 2**20
@@ -76,7 +76,8 @@ def run_process(
             fault = f"stopped after {timeout_s:g} s; raise --timeout"
         elif status:
             ending = f"exit status {status}" if status > 0 else f"killed by signal {-status}"
-            fault = ": ".join([ending, *_tail(stderr, _STDERR_TAIL_BYTES).strip().splitlines()[-1:]])[:300]
+            said = last_line(_tail(stderr, _STDERR_TAIL_BYTES))
+            fault = f"{ending}: {said}"[:300] if said else ending
         return Finished(seconds, fault, _tail(stdout, MAX_OUTPUT_BYTES))
 
 
@@ -148,7 +149,8 @@ def _end_of_document(lines: Sequence[str], index: int) -> int:
     """Indented JSON runs on over its indented lines, to the closing bracket."""
     while index < len(lines) and lines[index].startswith((" ", "\t")):
         index += 1
-    return index + (index < len(lines) and lines[index].strip() in ("}", "]"))
+    is_closed = index < len(lines) and lines[index].strip() in ("}", "]")
+    return index + 1 if is_closed else index
 
 
 def _is_number(value: Any) -> bool:
@@ -158,7 +160,8 @@ def _is_number(value: Any) -> bool:
 
 def _tail(file: IO[bytes], limit: int) -> str:
     file.seek(max(file.seek(0, os.SEEK_END) - limit, 0))
-    return decode_output(file.read())
+    # Output may mix text with anything, so a stray byte costs only itself.
+    return file.read().decode("utf-8-sig", errors="replace")
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

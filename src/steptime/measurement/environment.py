@@ -1,13 +1,11 @@
-"""The device at hand, and where a result came from. Importing this loads no torch."""
+"""The device at hand, and its host and libraries. Importing this loads no torch."""
 
 import os
 import platform
 import re
-import secrets
 import subprocess
 import sys
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -146,7 +144,7 @@ def _device_name(asked: str | None, hardware: Hardware) -> str:
 @cache
 def cpu_name() -> str:
     if sys.platform == "darwin":
-        return _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+        return program_output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
     with suppress(OSError):
         if match := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return match[1].strip()
@@ -167,31 +165,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def git_commit(folder: Path | None = None) -> str | None:
-    """The commit checked out in `folder`, by default the working directory; None outside a repository."""
-    return _output("git", "-C", str(folder or "."), "rev-parse", "--verify", "HEAD")
-
-
-def git_is_dirty(folder: Path | None = None) -> bool:
-    """Whether tracked files differ from that commit."""
-    return bool(_output("git", "--no-optional-locks", "-C", str(folder or "."), "status", "--porcelain", "-uno"))
-
-
-def timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def new_run() -> str:
-    """A name for one invocation, which sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-
-
 def _slug(name: str) -> str:
     name = re.sub(r"\((r|tm)\)|@.*|\b(\d+-core|cpu|processor)\b", " ", name.lower())
     return re.sub(r"[^a-z0-9]+", "-", name).strip("-") or "cpu"
 
 
-def _output(*command: str) -> str | None:
+def program_output(*command: str) -> str | None:
+    """None if the program is missing, fails or prints nothing."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -12,6 +12,7 @@ from steptime.measurement.environment import Hardware, synchronize
 from steptime.measurement.models import DTYPES
 from steptime.measurement.timer import Rule, time_calls
 from steptime.spec.device import Device
+from steptime.spec.device_names import COMPUTE_CAPABILITIES
 
 _RULE = Rule(min_warmup_s=0.05, max_warmup_s=0.1, min_time_s=0.15, max_time_s=0.3)
 # A product that takes this long has left its start-up costs behind.
@@ -19,17 +20,6 @@ _LONG_ENOUGH_S = 0.04
 _MAX_SIDE = 8192
 # Where the system does not say. Calibration fits how much of the cache counts.
 _USUAL_CACHE_MB = 16.0
-# By CUDA compute capability: the first that a GPU reaches.
-_GENERATIONS = (
-    *(
-        ((12, 0), "blackwell-gddr"),
-        ((10, 0), "blackwell"),
-        ((9, 0), "hopper"),
-        ((8, 9), "ada"),
-        ((8, 6), "ampere-gddr"),
-    ),
-    *(((8, 0), "ampere"), ((7, 5), "turing"), ((7, 0), "volta"), ((0, 0), "pascal")),
-)
 
 
 def measure_device(hardware: Hardware) -> Device:
@@ -39,7 +29,8 @@ def measure_device(hardware: Hardware) -> Device:
     if kind == "cuda":
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         cache_mb, capability = gpu.L2_cache_size / 2**20, (gpu.major, gpu.minor)
-        generation = "rocm" if torch.version.hip else next(name for least, name in _GENERATIONS if capability >= least)
+        reached = [name for name, first in COMPUTE_CAPABILITIES.items() if capability >= first] or ["pascal"]
+        generation = "rocm" if torch.version.hip else reached[-1]
         formats = [*formats, "tf32"] if capability >= (8, 0) else ["fp32", "fp16"]
     return Device.model_validate(
         {

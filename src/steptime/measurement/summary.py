@@ -1,7 +1,6 @@
-"""Turns raw samples into a result's metrics."""
+"""Turns the timer's samples into a result."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -9,14 +8,7 @@ from steptime.measurement.timer import Timing
 from steptime.spec.case import Case, Generate
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
-
-
-def summarise(metric: str, values: Sequence[float]) -> dict[str, float]:
-    """The median under `metric`, with its mean, deviation and extremes. One value has no deviation."""
-    summary = {metric: statistics.median(values), f"{metric}_mean": statistics.fmean(values)}
-    if len(values) > 1:
-        summary[f"{metric}_std"] = statistics.stdev(values)
-    return summary | {f"{metric}_min": min(values), f"{metric}_max": max(values)}
+from steptime.spec.samples import summarise
 
 
 def timed_result(

@@ -80,6 +80,12 @@ class Timing:
         return ()
 
 
+def check_seconds(name: str, seconds: float) -> None:
+    """Refuses a time limit that the user gave as `name`, unless it is usable."""
+    if not 0 < seconds <= 1e6:
+        raise SteptimeError(f"{name} cannot be {seconds:g}: it should be over 0 seconds, and at most a million")
+
+
 def _nothing() -> None:
     pass
 

@@ -10,7 +10,7 @@ from steptime.ops.operator import Operator
 from steptime.ops.rowwise import ROW_WISE, rowwise
 from steptime.spec.case import Op
 from steptime.spec.dtypes import PRECISIONS
-from steptime.spec.errors import SteptimeError, suggest
+from steptime.spec.errors import SteptimeError, flag, suggest
 
 SERVING_BACKENDS = ("sglang", "vllm")
 
@@ -83,5 +83,5 @@ def operators_for(case: Op) -> tuple[Operator, ...]:
 
 
 def _flags(*fields: str) -> str:
-    *rest, last = (f"--{field.replace('_', '-')}" for field in fields)
+    *rest, last = map(flag, fields)
     return f"{', '.join(rest)} and {last}" if rest else last

@@ -9,8 +9,13 @@ from typing import Literal
 from steptime.spec.errors import SteptimeError, either
 
 Vendor = Literal["nvidia", "amd", "intel", "apple"]
+#: The CUDA compute capability of each of NVIDIA's generations, the oldest first.
+COMPUTE_CAPABILITIES = {
+    "pascal": (6, 0), "volta": (7, 0), "turing": (7, 5), "ampere": (8, 0), "ampere-gddr": (8, 6), "ada": (8, 9),
+    "hopper": (9, 0), "blackwell": (10, 0), "blackwell-gddr": (12, 0),
+}  # fmt: skip
 _GENERATIONS: dict[Vendor, tuple[str, ...]] = {
-    "nvidia": ("pascal", "volta", "turing", "ampere", "ampere-gddr", "ada", "hopper", "blackwell", "blackwell-gddr"),
+    "nvidia": tuple(COMPUTE_CAPABILITIES),
     "amd": ("cdna1", "cdna2", "cdna3", "cdna4", "rdna2", "rdna3", "rdna4", "rocm"),
     "intel": ("xe", "xe2"),
     "apple": ("apple-m1", "apple-m2", "apple-m3", "apple-m4", "apple-m5", "mps"),

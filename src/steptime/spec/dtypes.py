@@ -19,6 +19,8 @@ DTYPE_BYTES = {
     "nvfp4": 0.5 + 1 / 16,
     "fp4": 0.5,
 }
+#: Our name for each of torch's, which configs and other tools' tables use.
+TORCH_DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 class WeightFormat(NamedTuple):

@@ -22,6 +22,11 @@ def either(choices: Iterable[str]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
+def flag(field: str) -> str:
+    """--lora-rank for lora_rank."""
+    return f"--{field.replace('_', '-')}"
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Raise with the install line unless `modules` are installed. Imports none of them."""
     if missing := [module for module in modules if find_spec(module) is None]:

@@ -1,4 +1,4 @@
-"""The one place where the bytes of a user's file, or of a command's output, become text."""
+"""Text from outside: a user's file, or a program's output."""
 
 import json
 import logging
@@ -30,6 +30,6 @@ def decode_text(data: bytes, source: object) -> str:
     return text
 
 
-def decode_output(data: bytes) -> str:
-    """What a program printed. That may mix text with anything, so a stray byte costs only itself."""
-    return data.decode("utf-8-sig", errors="replace")
+def last_line(output: str) -> str:
+    """Of what a program printed, which is where it usually says why it failed."""
+    return "".join(output.strip().splitlines()[-1:])

@@ -12,6 +12,7 @@ from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.processes.worker import Worker
 from steptime.spec.errors import SteptimeError, either, require_extra
 from steptime.spec.result import Result
+from steptime.spec.text import last_line
 
 _ACCELERATOR = "accelerator_type:"
 _CONNECT_TIMEOUT_S = 5
@@ -30,7 +31,7 @@ class ClusterExecutor:
             try:
                 ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-                raise SteptimeError(f"cannot join the Ray cluster at {address}: {_last_line(error)}") from None
+                raise SteptimeError(f"cannot join the Ray cluster at {address}: {_cause(error)}") from None
         try:
             self._choose_nodes(device)
         except BaseException:
@@ -78,7 +79,7 @@ class ClusterExecutor:
         try:
             reply: Response = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
-            return Response("error", f"a node failed; each needs steptime[measure] installed: {_last_line(error)}")
+            return Response("error", f"a node failed; each needs steptime[measure] installed: {_cause(error)}")
         return reply
 
     def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Response], None, None]:
@@ -133,5 +134,5 @@ def _worker(visible_gpus: str | None) -> Worker:
     return Worker()
 
 
-def _last_line(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2][:200]
+def _cause(error: Exception) -> str:
+    return last_line(str(error))[:200]

@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from steptime.measurement.environment import git_commit, git_is_dirty, new_run, timestamp
 from steptime.measurement.processes.messages import Request, Response
+from steptime.measurement.provenance import Provenance
 from steptime.measurement.support import check_supported, settle, uses_fsdp
 from steptime.measurement.timer import DEFAULT_RULE, Rule
 from steptime.prediction.profile import Profile
@@ -49,7 +49,7 @@ class Sweep:
     def __init__(self, executor: Executor, store: Store, options: Options) -> None:
         self._executor, self._store, self._options = executor, store, options
         self.hardware = executor.hardware
-        self.run_name, self._commit, self._dirty = new_run(), git_commit(), git_is_dirty()
+        self.provenance = Provenance()
 
     def plan(self, cases: Sequence[Case], profile: Profile, runs: int = 1) -> list[Slot]:
         """One round of all the cases after another, so that drift reaches every case alike."""
@@ -83,16 +83,17 @@ class Sweep:
 
     def resume(self, slots: Sequence[Slot]) -> int:
         """Continue the latest run that holds any of these cases, and count the results taken from it."""
+        commit = self.provenance.commit
         weights = "real" if self._options.real_weights else "random"
         stored = (
             result
-            for result in self._store.results(commit=self._commit)
+            for result in self._store.results(commit=commit)
             if result.source == "measured" or (result.source == "predicted" and not self._options.force)
             if result.tags.get("weights", weights) == weights
         )
         waiting = [slot for slot in slots if not slot.result]
-        run, results = resume.finished(stored, [slot.case for slot in waiting], self._commit, self.hardware.versions)
-        self.run_name = run or self.run_name
+        run, results = resume.finished(stored, [slot.case for slot in waiting], commit, self.hardware.versions)
+        self.provenance.run = run or self.provenance.run
         for slot, result in zip(waiting, results, strict=True):
             slot.result = result
         return sum(result is not None for result in results)
@@ -125,11 +126,8 @@ class Sweep:
 
     def keep(self, result: Result) -> Result:
         """Record where `result` came from, and store it."""
-        result.run, result.commit, result.timestamp = self.run_name, self._commit, timestamp()
         result.versions = dict(self.hardware.versions)
-        if self._dirty:
-            result.tags["dirty"] = True
-        self._store.add([result])
+        self._store.add([self.provenance.stamp(result)])
         return result
 
     @staticmethod

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from steptime.formats.read import read_results
 from steptime.measurement.command import command_results, run_process
-from steptime.measurement.environment import host_label, new_run, timestamp
+from steptime.measurement.environment import host_label
+from steptime.measurement.provenance import new_run, timestamp
 from steptime.spec.case import Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result

@@ -8,6 +8,7 @@ from steptime.formats.configs.adapters import read_targets as read_targets
 from steptime.formats.configs.distributed import DistributedBackend
 from steptime.formats.configs.distributed import add_offload as add_offload
 from steptime.formats.configs.settings import Settings
+from steptime.spec.dtypes import TORCH_DTYPE_NAMES
 
 _OPTIMIZERS = {
     "adamw_torch": "adamw",
@@ -24,7 +25,6 @@ _OPTIMIZERS = {
     "muon": "muon",
     "sgd": "sgd",
 }
-_DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _SLIGHT_PADDING = 128
 
 
@@ -86,9 +86,9 @@ def read_fp8(settings: Settings, key: str) -> None:
 def read_dtype(settings: Settings, *keys: str) -> str | None:
     """The format that weights are loaded in: fp32, bf16, fp16, auto (the checkpoint's), or None when omitted."""
     name = settings.text(*keys).lower().removeprefix("torch.")
-    if name and name not in (*_DTYPES, *_DTYPES.values(), "auto"):
+    if name and name not in (*TORCH_DTYPE_NAMES, *TORCH_DTYPE_NAMES.values(), "auto"):
         raise settings.invalid(keys, "auto, bfloat16, float16 or float32")
-    return _DTYPES.get(name, name) or None
+    return TORCH_DTYPE_NAMES.get(name, name) or None
 
 
 def put_precision(

@@ -5,6 +5,7 @@ from functools import partial
 
 from steptime.formats.importing import Importing, imported
 from steptime.formats.table import Row, Table
+from steptime.spec.dtypes import TORCH_DTYPE_NAMES
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
@@ -17,7 +18,6 @@ _TRANSFORMERS_VERSION = "4.45"
 _LORA = {"lora_rank": 4, "lora_dropout": 0.05}
 # These two are GPT-BigCode models. The others adapt q_proj and v_proj.
 _FUSED_QKV = ("granite-13b", "granite-20b")
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 # At 0.70 of its speed in every group, v2.1.0 pays for one more forward pass than v2.0.0.
 _WITHOUT_CHECKPOINTING = "v2.0.0"
 
@@ -44,7 +44,7 @@ def _result(importing: Importing, row: Row) -> Result:
         "gpus": gpus,
         "nodes": row.whole("number_nodes"),
         "method": method,
-        "precision": _PRECISIONS.get(row.keyword("torch_dtype") or ""),
+        "precision": TORCH_DTYPE_NAMES.get(row.keyword("torch_dtype") or ""),
         "batch": global_batch // gpus,
         "seq": seq,
     }

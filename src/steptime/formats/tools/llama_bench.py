@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import PureWindowsPath
 
 from steptime.formats.cells import FLAGS
-from steptime.formats.importing import Importing, imported, present, summary
+from steptime.formats.importing import Importing, imported, present
 from steptime.formats.table import Row, Table
 from steptime.formats.tools.llama_bench_case import generation_case
 from steptime.spec.case import Case, Generate
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
+from steptime.spec.samples import summarise
 
 NAME = "llama-bench"
 
@@ -150,7 +151,7 @@ def _result(importing: Importing, swept: dict[str, set[str]], row: Row) -> Resul
         "tokens_per_s": rate,
         "total_ms": total_ms,
         "tokens_per_s_std": row.number("stddev_ts", "tokens/s"),
-        **{key: value for metric, values in samples.items() for key, value in summary(metric, values).items()},
+        **{key: value for metric, values in samples.items() for key, value in summarise(metric, values).items()},
         "tokens_per_s_mean": rate,
         "total_ms_mean": total_ms,
         "params": row.number("model_n_params", whole=True),

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from steptime.formats.importing import Importing, imported, summary
+from steptime.formats.importing import Importing, imported
 from steptime.formats.load_test import model_name
 from steptime.formats.table import Row, Table
 from steptime.spec.result import Result
+from steptime.spec.samples import summarise
 
 NAME = "vLLM benchmark"
 
@@ -29,7 +30,7 @@ def _latency(importing: Importing, row: Row) -> Result:
     name = f"vllm latency, {model}" if model and "model" not in importing.defaults else "vllm latency"
     case = importing.case_or_custom("generate", name, _NEEDS, {}, {"engine": "vllm", "model": model})
     if samples := row.numbers("latencies", "s", "ms"):
-        return imported(case, summary("total_ms", samples), tags, samples={"total_ms": samples})
+        return imported(case, summarise("total_ms", samples), tags, samples={"total_ms": samples})
     importing.note_means()
     return imported(case, {"total_ms": row.number("avg_latency", "s", "ms")}, tags)
 

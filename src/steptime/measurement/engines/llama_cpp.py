@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from steptime.graph.engines.llama_cpp.commands import bench_flags
 from steptime.graph.engines.llama_cpp.settings import USUAL_UBATCH
 from steptime.measurement.engines.runner import GenerationRunner
-from steptime.measurement.summary import summarise
 from steptime.spec.architecture import Architecture
 from steptime.spec.case import Generate
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.gguf_types import names_gguf_file
 from steptime.spec.paths import user_path
 from steptime.spec.result import Result
+from steptime.spec.samples import summarise
+from steptime.spec.text import last_line
 
 if TYPE_CHECKING:
     from steptime.measurement.timer import Rule
@@ -49,21 +50,21 @@ def program() -> str:
 def listed_gpus() -> list[BenchGpu]:
     return [
         BenchGpu(label, _BACKENDS[kind.lower()], name, int(mib))
-        for label, kind, name, mib in _DEVICE_LINE.findall(_asked(program(), "--list-devices"))
+        for label, kind, name, mib in _DEVICE_LINE.findall(_output_of(program(), "--list-devices"))
         if kind.lower() in _BACKENDS
     ]
 
 
 def usual_threads() -> int:
-    found = re.search(r"--threads.*\(default: (\d+)\)", _asked(program(), "--help"))
+    found = re.search(r"--threads.*\(default: (\d+)\)", _output_of(program(), "--help"))
     return int(found[1]) if found else os.cpu_count() or 1
 
 
 @cache
-def _asked(path: str, flag: str) -> str:
+def _output_of(path: str, flag: str) -> str:
     done = _run([path, flag], _START_TIMEOUT_S)
     if done.returncode:
-        raise SteptimeError(f"`llama-bench {flag}` failed, so it is broken or older than late 2025: {_last_line(done)}")
+        raise SteptimeError(f"`llama-bench {flag}` failed, so it is broken or older than late 2025: {_cause(done)}")
     return done.stdout
 
 
@@ -76,8 +77,8 @@ def _run(command: list[str], timeout_s: float | None) -> "subprocess.CompletedPr
         raise SteptimeError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def _last_line(done: "subprocess.CompletedProcess[str]") -> str:
-    return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+def _cause(done: "subprocess.CompletedProcess[str]") -> str:
+    return last_line(done.stderr) or f"exit status {done.returncode}"
 
 
 def settled(case: Generate) -> Generate:
@@ -129,7 +130,7 @@ def _test(command: list[str], timeout_s: float | None, *test: object) -> dict[st
         raise MemoryError(f"llama-bench: {found[0]}")
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
-        raise SteptimeError(f"llama-bench failed: {errors[0] if errors else _last_line(done)}")
+        raise SteptimeError(f"llama-bench failed: {errors[0] if errors else _cause(done)}")
     try:
         record: dict[str, Any] = json.loads(done.stdout)[0]
     except (ValueError, LookupError):

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from steptime.measurement import environment
 from steptime.measurement.observed.setup import Setup
-from steptime.measurement.summary import summarise
 from steptime.spec.case import Case, Custom, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Cell, Result
+from steptime.spec.samples import summarise
 
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features")
 
@@ -100,9 +99,6 @@ def observed_result(
         fits=True,
         warnings=(f"Not modelled, so not used to calibrate: {', '.join(unmodelled)}.",) if unmodelled else (),
         samples={"step_ms": times},
-        run=environment.new_run(),
-        commit=environment.git_commit(),
-        timestamp=environment.timestamp(),
         versions=setup.versions,
         tags=tags,
     )

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from steptime.measurement.processes import child, host_memory, torchrun
 from steptime.measurement.processes.messages import Request, Response
+from steptime.spec.text import last_line
 
 _POLL_S = 0.05
 
@@ -54,7 +55,7 @@ class _Rank:
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         if code == -signal.SIGKILL:
             return Response("error", "the case was killed, perhaps by the system for lack of memory")
-        said = self.log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+        said = last_line(self.log.read_text(errors="replace"))[:200]
         # bitsandbytes prints a CUDA error and exits, instead of raising.
         if child.tells_of_no_memory(said):
             return Response("oom", said)

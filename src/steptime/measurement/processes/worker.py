@@ -11,6 +11,7 @@ from steptime.measurement.environment import Hardware
 from steptime.measurement.processes.messages import Request, Response
 from steptime.measurement.processes.torchrun import torchrun_place
 from steptime.spec.errors import SteptimeError
+from steptime.spec.text import last_line
 
 # Most to least. An import that starts CUDA spoils every fork, and macOS cannot fork once Metal is loaded.
 _PRELOADS = (
@@ -54,7 +55,7 @@ class Worker:
             reply: Response = self._connection.recv()
         except (EOFError, ConnectionError):
             self._log.seek(0)
-            said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            said = last_line(self._log.read().decode(errors="replace"))
             self.close()
             return Response("error", f"the measuring process died: {said or 'it was killed'}")
         except BaseException:
