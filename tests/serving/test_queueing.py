@@ -5,7 +5,7 @@ import pytest
 from toy_server import LinearTimes, pool, server
 
 from steptime import SteptimeError
-from steptime.serving.benchmark import closed_loop, most_requests_per_s, open_loop, replay
+from steptime.serving.benchmark import closed_loop, max_requests_per_s, open_loop, replay
 from steptime.serving.cluster import Deployment, simulate
 from steptime.serving.kv_cache import KvPool
 from steptime.serving.load import RequestLengths, arrivals_us
@@ -60,7 +60,7 @@ def test_an_overloaded_server_gives_the_rate_that_it_can_hold(max_requests, repl
 
 def test_prompts_alone_can_be_the_limit():
     deployment = server(LinearTimes(0, prompt_token_us=100), max_tokens=2048, max_requests=64)
-    assert most_requests_per_s(deployment, RequestLengths(1000, 1, 300).draw) == pytest.approx(10, rel=0.03)
+    assert max_requests_per_s(deployment, RequestLengths(1000, 1, 300).draw) == pytest.approx(10, rel=0.03)
 
 
 def test_a_trace_that_comes_too_fast_is_overloaded():

@@ -1,6 +1,6 @@
 """The range of memory that a config's unmodelled settings leave open, and the verdict over that range."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
@@ -13,7 +13,7 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
 # Smaller moves are not worth a figure.
-_LEAST_MOVE_BYTES = 0.05 * GIB
+_MIN_MOVE_BYTES = 0.05 * GIB
 
 
 def bounded(result: Result, effects: Mapping[str, Effect]) -> Result:
@@ -47,16 +47,15 @@ def _range(case: Case, reserved: float, effects: list[Effect]) -> tuple[float, f
     return min(lows, reserved), max(highs, reserved)
 
 
-def _reserved_at(case: Case, reserved: float, extremes: Iterable[Extreme]) -> float:
+def _reserved_at(case: Case, reserved: float, extremes: list[Extreme]) -> float:
     """With all of `extremes` at once."""
-    extremes = list(extremes)
     changes = {name: value for extreme in extremes for name, value in extreme.changes.items()}
     weights, working = prod(each.weights for each in extremes), prod(each.working for each in extremes)
     for trial in (changes, {}):
         try:
             job = prepare(case.replace(**trial))
         except SteptimeError:
-            # The engine cannot run that end of the range, so the tool cannot be there either.
+            # The engine cannot run with those changes, so the tool cannot either. Only the factors then apply.
             continue
         memory = job.graph.memory
         weight_bytes = memory.parts.get("weights", 0)
@@ -67,7 +66,7 @@ def _reserved_at(case: Case, reserved: float, extremes: Iterable[Extreme]) -> fl
 
 
 def _in_words(reserved: float, low: float, high: float) -> str:
-    moves = [f"lower memory by {(reserved - low) / GIB:,.1f} GiB"] if reserved - low > _LEAST_MOVE_BYTES else []
-    if high - reserved > _LEAST_MOVE_BYTES:
+    moves = [f"lower memory by {(reserved - low) / GIB:,.1f} GiB"] if reserved - low > _MIN_MOVE_BYTES else []
+    if high - reserved > _MIN_MOVE_BYTES:
         moves.append(f"raise {'it' if moves else 'memory'} by {(high - reserved) / GIB:,.1f} GiB")
     return f"That can {' or '.join(moves)} at most, and change the time." if moves else "That can change only the time."

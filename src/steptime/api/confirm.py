@@ -8,9 +8,10 @@ from steptime.measurement.environment import Hardware
 from steptime.measurement.support import refusals
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.device import device_of
-from steptime.spec.errors import SteptimeError
+from steptime.spec.errors import SteptimeError, flag
 from steptime.spec.models.load import load_architecture
 from steptime.spec.result import cell_text
+from steptime.spec.serve import Serve
 
 # These size or label the job, and change nothing about a step.
 _NOT_MEASURED = ("kind", "model", "name", "price", "tokens", "samples", "epochs")
@@ -21,14 +22,14 @@ def confirmation(case: Case) -> tuple[list[str], list[str]]:
     assert isinstance(case, Train | Generate)
     if isinstance(case, Generate) and case.is_server:
         return _for_server(case)
-    if isinstance(case, Train) and (
-        flags := train_engine(case.engine).launch_flags(case, load_architecture(case.model))
-    ):
-        return [shlex.join(flags)], []
+    if isinstance(case, Train):
+        flags = train_engine(case.engine).launch_flags(case, load_architecture(case.model))
+        if flags:
+            return [shlex.join(flags)], []
     if reason := _refusal(case):
         return [], [f"`steptime measure` cannot confirm this: {reason}."]
     remarks = [f"Start the command on all {case.node_count} nodes with torchrun."] if case.node_count > 1 else []
-    return [_command("steptime measure " + case.kind, case.model, _flags(case))], remarks
+    return [measure_line(case, _measured_fields(case))], remarks
 
 
 def _for_server(case: Generate) -> tuple[list[str], list[str]]:
@@ -36,7 +37,7 @@ def _for_server(case: Generate) -> tuple[list[str], list[str]]:
     if words := generate_engine(case.engine).benchmark_command(case):
         commands.append(shlex.join(words))
     if not _refusal(stand_in := case.replace(engine="transformers")):
-        commands.append(_command("steptime measure generate", case.model, _flags(stand_in)))
+        commands.append(measure_line(stand_in, _measured_fields(stand_in)))
         remarks.append("The measure command runs the same batch on transformers, which is slower.")
     return commands, remarks
 
@@ -52,13 +53,14 @@ def _refusal(case: Train | Generate) -> str | None:
         return str(error)
 
 
-def _flags(case: Train | Generate) -> dict[str, object]:
-    fields = {name: value for name, value in case.effective().items() if name not in _NOT_MEASURED}
-    return {name.replace("_", "-"): value for name, value in fields.items() if case.given().get(name) is not None}
+def _measured_fields(case: Train | Generate) -> dict[str, object]:
+    given = {name for name, value in case.given().items() if value is not None and name not in _NOT_MEASURED}
+    return {name: value for name, value in case.effective().items() if name in given}
 
 
-def _command(program: str, argument: str, flags: Mapping[str, object]) -> str:
-    words = [f"./{argument}" if argument.startswith("-") else argument]
-    for name, value in flags.items():
-        words += [f"--{name}", cell_text(value)]
-    return f"{program} {shlex.join(words)}"
+def measure_line(case: Train | Generate | Serve, options: Mapping[str, object]) -> str:
+    """The `steptime measure` command for the case's kind and model, with `options` as flags."""
+    words = ["steptime", "measure", case.kind, f"./{case.model}" if case.model.startswith("-") else case.model]
+    for name, value in options.items():
+        words += [flag(name), cell_text(value)]
+    return shlex.join(words)

@@ -2,10 +2,11 @@
 
 import shlex
 
+from steptime.api.confirm import measure_line
 from steptime.graph.engines import server_engine
 from steptime.prediction.serve_load import longest_request
 from steptime.spec.models.load import load_architecture
-from steptime.spec.result import Result, cell_text
+from steptime.spec.result import Result
 from steptime.spec.serve import Serve
 
 _LOCAL_URL = "http://localhost:8000"
@@ -33,7 +34,7 @@ def fleet_confirmation(best: Result) -> tuple[list[str], list[str]]:
     if case.speculative_tokens:
         remarks.append("The launch line lacks the settings of your draft model.")
     launches = [shlex.join(server_engine(case.engine).launch_command(server)) for server in servers]
-    return [*launches, _measure_command(case)], remarks
+    return [*launches, measure_line(case, {"url": _LOCAL_URL, **_measured_fields(case)})], remarks
 
 
 def _with_max_len(case: Serve, best: Result) -> Serve:
@@ -44,9 +45,6 @@ def _with_max_len(case: Serve, best: Result) -> Serve:
     return case.replace(max_len=max(min(held // 2 // 1024 * 1024, context), longest_request(case)))
 
 
-def _measure_command(case: Serve) -> str:
-    words = [f"./{case.model}" if case.model.startswith("-") else case.model, "--url", _LOCAL_URL]
-    for name, value in case.given().items():
-        if name not in ("kind", "model", "name") and value not in (None, Serve.model_fields[name].default):
-            words += [f"--{name.replace('_', '-')}", cell_text(value)]
-    return f"steptime measure serve {shlex.join(words)}"
+def _measured_fields(case: Serve) -> dict[str, object]:
+    given = {name: value for name, value in case.given().items() if name not in ("kind", "model", "name")}
+    return {name: value for name, value in given.items() if value not in (None, Serve.model_fields[name].default)}

@@ -77,7 +77,7 @@ def _from_results(results: Iterable[Result], place: str, fields: dict[str, objec
     run = timed[-1]
     if fields:
         given = {name: [value] for name, value in run.case.given().items() if name != "kind"}
-        case = _one(expand(kind="train", **given | fields))
+        case = _only_case(expand(kind="train", **given | fields))
         run = Result(case, run.source, metrics=run.metrics, run=run.run, tags=run.tags)
     name = run.case.name or Path(str(getattr(run.case, "model", "a run"))).name
     where = f" on {run.case.device}" if run.case.device else ""
@@ -89,7 +89,7 @@ def _from_step_time(config: PathLike | None, step_ms: float, fields: dict[str, o
         raise SteptimeError(f"--step-ms must be a time above 0, not {step_ms:g}")
     if not (config or fields.get("model")):
         raise SteptimeError("--step-ms needs the training config that ran, or --model and its fields")
-    case, tags, warnings = _described(config, fields)
+    case, tags, warnings = _training_case(config, fields)
     # Raised here, since with no prediction a bare step time says nothing.
     prepare(case)
     run = Result(case, "measured", metrics={"step_ms": step_ms}, warnings=warnings, tags=tags)
@@ -104,24 +104,24 @@ def _from_trace(
         if fields:
             raise SteptimeError(f"{next(iter(fields))} describes the training, and needs --model or --from-config too")
         return diagnose_trace(trace, str(path), None, "PyTorch")
-    case, tags, _ = _described(config, {"device": trace.device_name and [trace.device_name]} | fields)
+    case, tags, _ = _training_case(config, {"device": trace.device_name and [trace.device_name]} | fields)
     return diagnose_trace(trace, str(path), WhatIf(case, device_of(case), profile), str(tags.get("tool", "PyTorch")))
 
 
-def _described(path: PathLike | None, fields: dict[str, object]) -> tuple[Train, dict[str, Cell], tuple[str, ...]]:
+def _training_case(path: PathLike | None, fields: dict[str, object]) -> tuple[Train, dict[str, Cell], tuple[str, ...]]:
     """The case, what the callback would have tagged it with, and what it leaves out."""
     if not path:
-        return _one(expand(kind="train", **fields)), {}, ()
+        return _only_case(expand(kind="train", **fields)), {}, ()
     config = read_config(os.fspath(path))
-    case = _one(config.cases(**fields))
+    case = _only_case(config.cases(**fields))
     tags: dict[str, Cell] = {"tool": config.tool}
-    if config.pads_to_cap and (mean_seq := _one(expand(kind="train", **config.merged(**fields))).mean_seq):
+    if config.pads_to_cap and (mean_seq := _only_case(expand(kind="train", **config.merged(**fields))).mean_seq):
         tags["padding_share"] = 0 if case.packing else 1 - mean_seq / case.seq
     left_out = (*config.unmodelled, *config.savings)
     return case, tags, (f"Not modelled: {', '.join(left_out)}.",) if left_out else ()
 
 
-def _one(cases: Iterable[object]) -> Train:
+def _only_case(cases: Iterable[object]) -> Train:
     first, *more = cases
     if more:
         raise SteptimeError("a diagnosis is of one run; give each field one value")

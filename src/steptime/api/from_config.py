@@ -13,9 +13,10 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.result import Result
 
-_OF_THE_TOOLS = (
-    *("engine", "engine_version", "fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization"),
-    *("quantize_experts", "sync_each_batch", "optimizer_in_backward"),
+# Fields that a bare transformers loop does not run.
+_TOOL_FEATURES = (
+    *("fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization", "quantize_experts"),
+    *("sync_each_batch", "optimizer_in_backward"),
 )
 
 
@@ -49,24 +50,24 @@ class Config(TrainingConfig):
 
     def in_bare_loop(self, case: Train) -> tuple[Train, str]:
         """The nearest case that `measure` runs without the tool, and a sentence on the difference."""
-        own = {name: value for name, value in case.given().items() if name not in _OF_THE_TOOLS}
+        dropped = ("engine", "engine_version", *_TOOL_FEATURES)
+        own = {name: value for name, value in case.given().items() if name not in dropped}
         if case.attention == "flash3":
             own["attention"] = "flash"
-        left_out = [name for name in _OF_THE_TOOLS[2:] if case.effective().get(name)]
+        left_out = [name for name in _TOOL_FEATURES if case.effective().get(name)]
         without = f", without {', '.join(left_out)}" if left_out else ""
         return Train(**own), f"{self.tool} itself is not run; its settings run in a bare transformers loop{without}."
 
     def qualify(self, result: Result) -> Result:
-        """`result` with warnings about what its case leaves out, and `fits` undecided where that could turn it."""
+        """`result` with warnings about what its case leaves out, and `fits` undecided where that could change it."""
         if result.status == "error":
             return result
         left_out = (*self.unmodelled, *self.savings)
         if self.unmodelled:
             result = replace(result, tags=result.tags | {"unmodelled": "; ".join(self.unmodelled)})
         if result.source != "predicted":
-            return (
-                replace(result, warnings=(*result.warnings, f"Not run: {', '.join(left_out)}.")) if left_out else result
-            )
+            not_run = (f"Not run: {', '.join(left_out)}.",) if left_out else ()
+            return replace(result, warnings=(*result.warnings, *not_run))
         result = replace(result, warnings=(*result.warnings, *self.cautions))
         open_effects = {
             name: effect

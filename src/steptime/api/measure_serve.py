@@ -25,7 +25,7 @@ LOAD_FIELDS = (
     *("concurrency", "rate", "arrivals", "trace", "requests"),
     *("prompt", "new_tokens", "prompt_std", "new_tokens_std", "prefix_tokens"),
 )
-_MOST_TESTS = 1000
+_MAX_TESTS = 1000
 
 
 def measure_serve(
@@ -52,9 +52,8 @@ def measure_serve(
     from steptime.measurement.load_test.outcome import load_result
 
     address = parse_address(url, api_key or os.environ.get("OPENAI_API_KEY"))
-    cases = [
-        with_request_count(case) for case in expand(kind="serve", model="any", **fields) if isinstance(case, Serve)
-    ]
+    swept = expand(kind="serve", model="any", **fields)
+    cases = [with_request_count(case) for case in swept if isinstance(case, Serve)]
     _check(cases, runs, timeout_s)
     longest_prompt = max(round(load_of(case).prompt.mean()) for case in cases)
     destination = Store(store)
@@ -78,8 +77,8 @@ def measure_serve(
 
 
 def _check(cases: Sequence[Serve], runs: int, timeout_s: float) -> None:
-    if not 1 <= len(cases) * runs <= _MOST_TESTS:
-        raise SteptimeError(f"that makes {len(cases) * runs:,} load tests; ask for 1 to {_MOST_TESTS:,}")
+    if not 1 <= len(cases) * runs <= _MAX_TESTS:
+        raise SteptimeError(f"that makes {len(cases) * runs:,} load tests; ask for 1 to {_MAX_TESTS:,}")
     check_seconds("timeout", timeout_s)
     for name in sorted(cases[0].given().keys() - set(LOAD_FIELDS)):
         if len({getattr(case, name) for case in cases}) > 1:

@@ -16,7 +16,7 @@ from steptime.spec.paths import PathLike
 
 #: The fields that the code cannot give. It sets all the others itself.
 SCRIPT_FIELDS = ("device", "memory_gb", "host", "gpus", "price", "tokens", "name")
-MOST_STEPS = 1000
+_MAX_STEPS = 1000
 
 
 def predict_script(
@@ -62,8 +62,8 @@ def predict_step(
 def _predict(code: UserCode, limits: RunLimits, profile: PathLike | None, fields: dict[str, object]) -> list[DryRun]:
     if unknown := [name for name in fields if name not in SCRIPT_FIELDS]:
         raise SteptimeError(f"the code itself sets {unknown[0]}; a dry run takes only {either(SCRIPT_FIELDS)}")
-    if not 1 <= limits.steps <= MOST_STEPS:
-        raise SteptimeError(f"steps must lie between 1 and {MOST_STEPS}, not {limits.steps}")
+    if not 1 <= limits.steps <= _MAX_STEPS:
+        raise SteptimeError(f"steps must lie between 1 and {_MAX_STEPS}, not {limits.steps}")
     if not limits.timeout_s > 0:
         raise SteptimeError(f"the timeout must be above 0 seconds, not {limits.timeout_s:g}")
     cases = [case for case in expand(kind="train", model=[code.name], **fields) if isinstance(case, Train)]

@@ -27,10 +27,11 @@ def gather(sources: Sources, defaults: Mapping[str, str | None], on_note: Callab
             continue
         reading = read_results(source, {name: value for name, value in defaults.items() if value})
         results += reading.results
-        unlisted = len(reading.skipped) - _LISTED_ROWS
         notes = [*reading.notes, *(f"skipped {row}" for row in reading.skipped[:_LISTED_ROWS])]
+        if (unlisted := len(reading.skipped) - _LISTED_ROWS) > 0:
+            notes.append(f"skipped {unlisted:,} more rows")
         if on_note:
-            for note in notes + [f"skipped {unlisted:,} more rows"] * (unlisted > 0):
+            for note in notes:
                 on_note(f"{source}: {note}")
     return results
 

@@ -91,10 +91,9 @@ def _check_room(case: Train | Generate, hardware: Hardware, layers: int | None) 
     if isinstance(case, Train):
         packed = "nf4" if case.method == "qlora" else None
         if case.method == "full" and case.phase != "forward":
-            keeps_moments = (
-                case.phase == "step" and case.optimizer in ("adamw", "adamw-fused") and case.offload == "none"
-            )
-            copies = 4 if keeps_moments else 2
+            # Weights and gradients, and AdamW's two moments where the device holds them.
+            has_moments = case.optimizer in ("adamw", "adamw-fused") and case.offload == "none"
+            copies = 4 if case.phase == "step" and has_moments else 2
     else:
         packed = case.quantization
     needed = copies * (architecture.outer_params * size + share * inner * DTYPE_BYTES.get(packed or "", size))

@@ -9,7 +9,7 @@ import numpy as np
 
 from steptime.calibration.fit import fit_profile
 from steptime.calibration.kinds import FITTED_KINDS
-from steptime.calibration.rows import fitted_metrics, is_held_out, reason_to_skip
+from steptime.calibration.rows import fitted_metrics, is_held_out, no_rows_error, reason_to_skip
 from steptime.graph.graph import Launch
 from steptime.ops.roofline import roofline_us
 from steptime.prediction.job import Job, prepare
@@ -19,7 +19,7 @@ from steptime.spec.case import Generate
 from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.result import Cell, Result
 
-_FOLDS, _MOST_SINGLE_FOLDS = 5, 6
+_FOLDS, _MAX_SINGLE_FOLDS = 5, 6
 
 
 class ScoredRow(NamedTuple):
@@ -83,8 +83,7 @@ def evaluate_results(
     method, splits = _plan(rows, hold_out, profile) if rows else ("", iter(()))
     scored = [row for tested, fitted in splits for row in _score_rows(tested, fitted, skipped)]
     if not scored:
-        reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.most_common(3)) or "there are none"
-        raise SteptimeError(f"no row can be scored ({reasons})")
+        raise no_rows_error("scored", skipped)
     groups: dict[Cell, list[ScoredRow]] = {}
     for row in scored:
         groups.setdefault(_value(row.result, by), []).append(row)
@@ -116,7 +115,7 @@ def _folds(rows: list[Result], field: str) -> Iterator[tuple[list[Result], Profi
     values = _ordered(set(own) - {None})
     if len(values) < 2:
         raise SteptimeError(f"every row has the same {field}, so none is left to fit; hold out another field")
-    count = len(values) if len(values) <= _MOST_SINGLE_FOLDS else _FOLDS
+    count = len(values) if len(values) <= _MAX_SINGLE_FOLDS else _FOLDS
     for fold in (set(values[first::count]) for first in range(count)):
         rest = (row for row, value in zip(rows, own, strict=True) if value not in fold)
         yield (
@@ -162,9 +161,10 @@ def _roofline(job: Job, metric: str) -> float:
     first_ms = decode_ms = 0.0
     for stage in job.graph.stages:
         time_ms = stage.repeats * max(total_ms(stage.launches), total_ms(stage.overlapped))
-        first_ms, decode_ms = (
-            (first_ms, decode_ms + time_ms) if stage.name == "decode" else (first_ms + time_ms, decode_ms)
-        )
+        if stage.name == "decode":
+            decode_ms += time_ms
+        else:
+            first_ms += time_ms
     if metric == "tokens_per_s":
         return 1e3 * job.graph.tokens / (decode_ms or first_ms)
     if metric == "tpot_ms" and isinstance(job.case, Generate):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steptime.calibration.kinds import FITTED_KINDS
-from steptime.calibration.rows import RowSeries, build_series, group_rows
+from steptime.calibration.rows import RowSeries, build_series, group_rows, no_rows_error
 from steptime.calibration.solver import Solver
 from steptime.calibration.unknowns import Freedom, Unknowns
 from steptime.prediction.constants import DECLARED
@@ -19,7 +19,6 @@ from steptime.prediction.cost.common import Array
 from steptime.prediction.evidence import Evidence, error_metric, model_key, ranges_of, seen_in, traits
 from steptime.prediction.fit_record import DeviceFit, Fit
 from steptime.prediction.profile import Profile
-from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
 Marks = NDArray[np.bool_]
@@ -89,8 +88,7 @@ def fit_over(
         if (item := build_series(key, rows[: _most_rows(rows, series_rows)], skipped))
     ]
     if not series:
-        reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.most_common(3)) or "there are none"
-        raise SteptimeError(f"no row can be fitted ({reasons})")
+        raise no_rows_error("fitted", skipped)
     unknowns = Unknowns(series, start, freedom)
     solver = Solver(series, unknowns)
     before = solver.residuals
@@ -163,7 +161,7 @@ def _models(series: RowSeries) -> list[str]:
 
 
 def _model_folds(series: Sequence[RowSeries]) -> list[Array]:
-    """Each host's models are dealt out in turn. -1 marks rows that are never held out."""
+    """Each host's models are assigned to folds in turn. -1 marks rows that are never held out."""
     models: dict[str, set[str]] = {}
     for item in series:
         if len(own := set(_models(item))) > 1:
@@ -236,7 +234,7 @@ def _spread(residuals: Array, cases: int) -> float:
     """The factor that holds 90% of the residuals, with the small-sample rank of split conformal prediction."""
     width = float(np.quantile(np.abs(residuals), min(0.9 * (1 + 1 / len(residuals)), 1)))
     if len(residuals) < _FEW_ROWS:
-        # Among few rows that rank is the one or two worst, which the mean steadies.
+        # With few rows that quantile is one of the two worst residuals, which is noisy, so the mean caps it.
         width = min(width, _MEAN_ERRORS_IN_90 * float(np.abs(residuals).mean()))
     pooled = (cases * width**2 + _PRIOR_WIDTH_ROWS * _PRIOR_WIDTH**2) / (cases + _PRIOR_WIDTH_ROWS)
     return _rounded(math.exp(min(pooled**0.5, 10)))

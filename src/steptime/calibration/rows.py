@@ -62,6 +62,11 @@ def reason_to_skip(result: Result) -> str | None:
     return None if fitted_metrics(result) else "no measured time"
 
 
+def no_rows_error(verb: str, skipped: Counter[str]) -> SteptimeError:
+    reasons = "; ".join(f"{count:,}: {reason}" for reason, count in skipped.most_common(3)) or "there are none"
+    return SteptimeError(f"no row can be {verb} ({reasons})")
+
+
 def group_rows(results: Iterable[Result], skipped: Counter[str]) -> dict[SeriesKey, list[Result]]:
     """Usable rows, in an order that does not depend on the input's. Any first few of a list are a fair sample."""
     device_named = cache(load_device)
@@ -79,9 +84,8 @@ def group_rows(results: Iterable[Result], skipped: Counter[str]) -> dict[SeriesK
         if by_name.setdefault(device.name, device) != device:
             raise SteptimeError(f"two different devices are named {device.name}; give each file its own name")
         case = result.case
-        groups.setdefault((device.name, case.host or UNNAMED_HOST, workload_of(case), engine_name(case)), []).append(
-            result
-        )
+        key = (device.name, case.host or UNNAMED_HOST, workload_of(case), engine_name(case))
+        groups.setdefault(key, []).append(result)
     return {SeriesKey(by_name[key[0]], *key[1:]): _shuffled(rows) for key, rows in sorted(groups.items())}
 
 
@@ -147,7 +151,7 @@ def build_series(key: SeriesKey, results: Iterable[Result], skipped: Counter[str
     def lower(case: Case) -> Prepared:
         return FITTED_KINDS[case.kind].prepare(case, key.device)
 
-    # Lowering a model is dear, and a table may repeat its cases many times.
+    # Lowering a model is slow, and a table may repeat its cases many times.
     lower_once = cache(lower)
     kept, jobs = [], []
     for result in results:

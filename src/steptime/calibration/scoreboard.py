@@ -31,10 +31,10 @@ from steptime.spec.result import Result
 
 #: Scored wherever a run has them, beside the times that it would be fitted on.
 _ALSO_SCORED = ("ttft_p99_ms", "tpot_p99_ms", "peak_memory_bytes", "reserved_memory_bytes", "kv_tokens")
-# The last stops short of the worst run, which says little.
+# The last is below 1, since the single worst run says little.
 _DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
 # A suite is refitted once for each source, so these fits take at most this many rows of each.
-_MOST_ROWS = 600
+_MAX_ROWS = 600
 
 
 class ScoreboardLine(NamedTuple):
@@ -63,7 +63,7 @@ class Scoreboard(NamedTuple):
 
 def score_suite(suite: PublicSuite, folder: Path, layers: dict[str, Layers], *, is_base: bool = False) -> Scoreboard:
     """`layers` gives, for each source, the other layers of the profile that never saw it."""
-    rows = {source.name: rows_to_fit(source, folder, min(suite.most_rows, _MOST_ROWS)) for source in suite.sources}
+    rows = {source.name: rows_to_fit(source, folder, min(suite.most_rows, _MAX_ROWS)) for source in suite.sources}
     with TemporaryDirectory() as drafts:
 
         def profile_with(fit: Fit, source: PublicSource) -> Profile:

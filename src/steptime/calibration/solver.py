@@ -14,9 +14,9 @@ from steptime.prediction.constants import DECLARED
 from steptime.prediction.cost.common import Array
 
 # The model's errors are alike for like rows, so a series counts as at most this many independent ones.
-_MOST_INDEPENDENT_ROWS = 400
+_MAX_INDEPENDENT_ROWS = 400
 # The noise assumed before any row is seen, the rows that this assumption counts as, and the most ever assumed.
-_PRIOR_NOISE, _PRIOR_NOISE_ROWS, _MOST_NOISE = 0.04, 4, 0.1
+_PRIOR_NOISE, _PRIOR_NOISE_ROWS, _MAX_NOISE = 0.04, 4, 0.1
 _CEILING_SLACK = 0.003
 # The steps in a constant's logarithm that give slopes. A simulation's times move in small jumps, and need a long one.
 _DIFFERENCE_STEP, _SIMULATED_DIFFERENCE_STEP = 1e-3, 0.1
@@ -177,7 +177,7 @@ class Solver:
             precision = np.eye(len(own)) + curvature[own][:, own].toarray() * np.outer(spreads[own], spreads[own])
             narrowed[own] = 1 - np.diag(np.linalg.inv(precision))
         moved = np.abs(self.unknowns.loadings @ self.factors) / spreads
-        # A profile lends a fitted constant to devices that lack it, so only one that is fitted nowhere stays put.
+        # Devices that lack a constant borrow it from others, so it is frozen only if no device identifies it.
         identified = (narrowed >= 0.1) | (moved >= 0.25)
         fitted = {_lending_group(slot) for slot, known in zip(slots, identified, strict=True) if known}
         return np.array([_lending_group(slot) not in fitted for slot in slots])
@@ -192,7 +192,7 @@ def _weights(series: RowSeries) -> Array:
     """The weight of each observation. Repeats of a case share one."""
     repeats = Counter(series.fingerprints)
     shares = np.array([1 / repeats[mark] for mark in series.fingerprints])[series.rows]
-    return np.where(series.is_fitted, shares / (1 + len(repeats) / _MOST_INDEPENDENT_ROWS), 0)
+    return np.where(series.is_fitted, shares / (1 + len(repeats) / _MAX_INDEPENDENT_ROWS), 0)
 
 
 def _noise(series: RowSeries, residuals: Array) -> Array:
@@ -202,5 +202,5 @@ def _noise(series: RowSeries, residuals: Array) -> Array:
         own, scale = series.metrics == metric, series.kind.noise.get(metric, 1)
         count, typical = own.sum(), np.median(np.abs(residuals[own])) / scale
         pooled = (count * typical**2 + _PRIOR_NOISE_ROWS * _PRIOR_NOISE**2) / (count + _PRIOR_NOISE_ROWS)
-        noise[own] = scale * min(pooled**0.5, _MOST_NOISE)
+        noise[own] = scale * min(pooled**0.5, _MAX_NOISE)
     return noise

@@ -25,7 +25,7 @@ _SLOW_MACHINE_SPREAD = 0.12
 _REFIT_SHARE = 0.4
 # Of an engine constant's spread, the parts that all hosts share and that each host adds.
 _ENGINE_SHARE, _HOST_SHARE = 0.9, 0.4
-_LEAST_EFFECT = 2e-3
+_MIN_EFFECT = 2e-3
 
 
 class Freedom(NamedTuple):
@@ -125,7 +125,7 @@ def _influential_slots(series: RowSeries, constants: Constants, freedom: Freedom
     def matters(name: str) -> bool:
         reach = np.exp(max(2.5 * DECLARED[name].spread, 0.7))
         trials = (series.residuals({**constants, name: constants[name] * factor}) for factor in (reach, 1 / reach))
-        return any(np.abs(trial - usual).max() > _LEAST_EFFECT for trial in trials)
+        return any(np.abs(trial - usual).max() > _MIN_EFFECT for trial in trials)
 
     slots = (_free_slot(name, series.key, freedom) for name in sorted(watched.read))
     return [slot for slot in slots if slot and matters(slot.name)]

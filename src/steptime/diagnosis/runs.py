@@ -94,7 +94,9 @@ class _RunDiagnoser:
             if not self._number("probe_tflops"):
                 raise
         self._probed = True
-        self._notes.append("This CPU is not calibrated, so the prediction is rough. `steptime calibrate` mends that.")
+        self._notes.append(
+            "This CPU is not calibrated, so the prediction is rough. Run `steptime calibrate` to fix that."
+        )
         rates = dict.fromkeys(("fp32_tflops", "bf16_tflops", "fp16_tflops"), self._number("probe_tflops"))
         figures = {"memory_gbps": self._number("probe_gbps"), "memory_mib": round(self._number("probe_memory_mib"))}
         return Device.model_validate({"name": case.device, **_PROBED_CPU, **rates, **figures})

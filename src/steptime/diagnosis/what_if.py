@@ -16,7 +16,7 @@ from steptime.spec.result import Result
 _BATCH_MULTIPLES = (2, 4, 8, 16, 32, 64)
 # A batch is large enough once its time for each token is within this factor of the best batch's.
 _NEAR_THE_BEST = 1.05
-_LEAST_SAVING = 0.05
+_MIN_SAVING = 0.05
 
 
 class SettingTrial(NamedTuple):
@@ -60,7 +60,7 @@ class WhatIf:
                 break
             trials.append(trial)
         same_step = [trial for trial in trials if self.keeps_samples(trial)]
-        chosen = [_mildest(group) for group in (same_step, trials) if group]
+        chosen = [_smallest_near_best(group) for group in (same_step, trials) if group]
         return [trial for place, trial in enumerate(chosen) if trial.saving > 0 and trial not in chosen[:place]]
 
     def keeps_samples(self, trial: SettingTrial) -> bool:
@@ -69,7 +69,7 @@ class WhatIf:
 
     def faster_settings(self) -> list[SettingTrial]:
         trials = (self.trial(**changes) for changes in self._other_settings())
-        return [trial for trial in trials if trial and trial.saving >= _LEAST_SAVING]
+        return [trial for trial in trials if trial and trial.saving >= _MIN_SAVING]
 
     def _other_settings(self) -> Iterator[dict[str, Any]]:
         case = self.case
@@ -89,6 +89,6 @@ class WhatIf:
             yield {"sharding": "zero2"}
 
 
-def _mildest(trials: list[SettingTrial]) -> SettingTrial:
+def _smallest_near_best(trials: list[SettingTrial]) -> SettingTrial:
     best = max(trial.saving for trial in trials)
     return next(trial for trial in trials if 1 - trial.saving <= _NEAR_THE_BEST * (1 - best))

@@ -23,7 +23,6 @@ _HONOURED: dict[str, tuple[str, ...] | None] = {
     "optimizer": ("adamw", "adamw-fused", "sgd"),
     "sharding": ("ddp",),
 }
-_ATTENTION = {"sdpa": "sdpa", "eager": "eager"}
 _NOT_RUN = ("name", "device", "memory_gb", "host", "nodes", "price", "tokens", "samples", "epochs")
 
 
@@ -96,7 +95,9 @@ class _TrainingLoop:
 
         case, options = self._case, {}
         if "attention" in case.model_fields_set:
-            options["attn_implementation"] = _ATTENTION.get(case.attention, "flash_attention_2")
+            options["attn_implementation"] = (
+                case.attention if case.attention in ("sdpa", "eager") else "flash_attention_2"
+            )
         if case.precision == "tf32":
             torch.set_float32_matmul_precision("high")
         with tempfile.TemporaryDirectory() as folder:

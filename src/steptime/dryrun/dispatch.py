@@ -13,7 +13,7 @@ from steptime.dryrun import shapes, values
 from steptime.dryrun.recorder import StepRecorder
 from steptime.dryrun.recording import OperatorCall
 from steptime.dryrun.shapes import CallOutcome, NewTensor, OperatorFacts, SameTensor
-from steptime.dryrun.storages import HollowTensors, StorageState, on_device, state_of
+from steptime.dryrun.storages import FakeTensors, StorageState, on_device, state_of
 from steptime.ops.collective import HostCopy
 from steptime.spec.errors import SteptimeError
 
@@ -28,7 +28,7 @@ class DryRunMode(TorchDispatchMode):
     def __init__(self, recorder: StepRecorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder, self._is_gpu = recorder, recorder.ask("is_gpu")
-        self._hollow = HollowTensors()
+        self._fakes = FakeTensors()
         self._outcomes: dict[Any, CallOutcome] = {}
         self._to_device: bool | None = None
 
@@ -136,7 +136,7 @@ class DryRunMode(TorchDispatchMode):
         """An operator that gives Python a value."""
         tensors = shapes.tensors_in(args)
         self.recorder.read(tensors)
-        if not any(state_of(tensor).hollow for tensor in tensors):
+        if not any(state_of(tensor).is_fake for tensor in tensors):
             return func(*args, **kwargs)
         if len(tensors) > 1:
             return tensors[0].shape == tensors[1].shape
@@ -144,11 +144,11 @@ class DryRunMode(TorchDispatchMode):
 
     def _build(self, template: Any, facts: OperatorFacts, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if isinstance(template, NewTensor):
-            return values.stand_in(template, facts.name, shapes.name_arguments(facts, args, kwargs), self._hollow)
+            return values.stand_in(template, facts.name, shapes.name_arguments(facts, args, kwargs), self._fakes)
         if isinstance(template, SameTensor):
             tensor: Any = inputs[template.place]
             if tensor.shape != template.shape.size:
-                tensor.set_(self._hollow.make(template.shape, template.shape.span_bytes))
+                tensor.set_(self._fakes.make(template.shape, template.shape.span_bytes))
             return tensor
         if isinstance(template, list | tuple):
             return type(template)(self._build(item, facts, args, kwargs, inputs) for item in template)
@@ -191,7 +191,7 @@ def _is_cheap(
     facts: OperatorFacts, outcome: CallOutcome, inputs: list[Tensor], states: list[StorageState], weighted: list[Tensor]
 ) -> bool:
     return (
-        not any(state.hollow for state in states)
+        not any(state.is_fake for state in states)
         and facts.name not in _LOSS_SCALING
         and all(values.is_small(new.shape.dtype, new.elements) for new in outcome.new)
         and all(values.is_small(tensor.dtype, tensor.numel()) for tensor in inputs)

@@ -33,11 +33,11 @@ def pretend_ranks(recorder: StepRecorder, gpus: int) -> None:
     if gpus > 1:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(gpus), "MASTER_ADDR": "127.0.0.1"}
         os.environ |= {"LOCAL_WORLD_SIZE": str(min(gpus, GPUS_PER_NODE)), "MASTER_PORT": "29500"}
-    wrap(distributed, "init_process_group", partial(_join_nobody, recorder, gpus))
+    wrap(distributed, "init_process_group", partial(_init_fake_group, recorder, gpus))
     for name in _COLLECTIVES:
         wrap(distributed, name, partial(_exchange, recorder, name))
     for name in ("spawn", "start_processes"):
-        rebind("torch.multiprocessing", name, partial(_be_first_rank, gpus))
+        rebind("torch.multiprocessing", name, partial(_run_first_rank, gpus))
     if recorder.ask("is_gpu"):
         wrap(torch.nn.DataParallel, "forward", partial(_on_one_gpu, gpus))
     distributed.barrier = lambda *args, **kwargs: recorder.sync()
@@ -46,7 +46,7 @@ def pretend_ranks(recorder: StepRecorder, gpus: int) -> None:
     rebind("torch", "DistributedDataParallel", type("DistributedDataParallel", (_Replica,), {"recorder": recorder}))
 
 
-def _be_first_rank(gpus: int, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+def _run_first_rank(gpus: int, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
     """New processes would train for real."""
     if nprocs != gpus:
         raise SteptimeError(f"the code starts {nprocs} ranks; give --gpus {nprocs}")
@@ -60,7 +60,7 @@ def _on_one_gpu(gpus: int, _: Function, wrapper: Any, *args: Any, **kwargs: Any)
     return wrapper.module(*map_tensors(Tensor.cuda, args), **moved)
 
 
-def _join_nobody(recorder: StepRecorder, gpus: int, init: Function, *args: Any, **kwargs: Any) -> None:
+def _init_fake_group(recorder: StepRecorder, gpus: int, init: Function, *args: Any, **kwargs: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if gpus == 1:

@@ -11,7 +11,6 @@ from steptime.dryrun.patching import Function, rebind, returning, wrap
 from steptime.dryrun.recorder import StepRecorder
 from steptime.spec.errors import SteptimeError
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
 _HUB_WRITERS = ("create_commit", "upload_file", "upload_folder", "upload_large_folder", "create_branch", "delete_repo")
 
 

@@ -1,6 +1,7 @@
 """Translates one call of a torch operator into the operators that steptime has cost models for."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -211,9 +212,8 @@ def _convolution(name: str, operands: Operands) -> list[Operator]:
     positions = (image if named["transposed"] else output).numel() // weight.shape[0]
     filters, depth, window = weight.shape[0] // groups, prod(weight.shape[1:]), prod(weight.shape[2:])
     dtype = _dtype(image, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    passes = ["nt"] if name == "convolution" else [
-        layout for layout, wanted in zip(("nn", "tn"), named["output_mask"], strict=False) if wanted
-    ]  # fmt: skip
+    # Backward gives the gradients of the input and of the weight, each only if it is wanted.
+    passes = ["nt"] if name == "convolution" else list(compress(("nn", "tn"), named["output_mask"]))
     if weight.shape[1] == 1 and groups > 1:
         depthwise = Stream(_bytes((image, output)), "strided", 2.0 * positions * groups * filters * depth)
         return [depthwise] * len(passes)

@@ -87,7 +87,7 @@ def _stay_eager(recorder: StepRecorder, model: Any = None, **options: Any) -> An
 
 
 def _iterate_here(_: Function, loader: DataLoader[Any]) -> Any:
-    """Workers could not hand back hollow tensors."""
+    """Workers could not hand back fake tensors."""
     loader.num_workers, loader.pin_memory, loader.timeout = 0, False, 0
     return _SingleProcessDataLoaderIter(loader)
 

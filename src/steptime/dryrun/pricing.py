@@ -1,7 +1,7 @@
 """Turns a recording into a graph, prices it on a device, and says where the time and memory go."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from math import exp, hypot, log
 from typing import NamedTuple
@@ -32,7 +32,7 @@ _MOMENTS = {
 _PARTS = ("weights", "gradients", "optimizer", "activations", "buffers")
 _ROLES = {"mm": "matmul", "addmm": "matmul", "bmm": "matmul", "_to_copy": "cast"}
 # Bytes give only a lower bound on a kernel's time. This is how many times longer such kernels are allowed to take.
-_UNMODELLED_REACH = 4
+_MAX_UNMODELLED_SLOWDOWN = 4
 # Only some builds of torch let SDPA pick cuDNN. This constant sets its time between that and FlashAttention's.
 _SDPA_BUILD = "sdpa_build_ratio"
 _NOTABLE_SHARE = 0.01
@@ -67,7 +67,7 @@ def price(recording: Recording, case: Train, device: Device, profile: Profile) -
     graph = _graph(recording, case, device)
     job = Job(case.with_defaults(precision=_main_format(graph)), device, None, graph)
     modules, lines, unmodelled = _shares(recording, job, profile)
-    result = _allow_for(unmodelled, predict_jobs([job], profile)[0])
+    result = _widen_intervals(unmodelled, predict_jobs([job], profile)[0])
     result.metrics["params"] = recording.params
     if not recording.steps[-1].token_shapes:
         if case.job_tokens:
@@ -127,14 +127,14 @@ def _stages(step: RecordedStep, device: Device, several_gpus: bool) -> Iterator[
             stage = Stage(name, _launches(calls, device), overlapped=_launches(reductions, device))
             if any(_is_cudnn(launch.op) for launch in stage.launches):
                 stage = stage._replace(ratios=(("attention", _SDPA_BUILD),))
-            counts = Counter(segment.phase == "backward" and not queued.recomputed for queued in calls)
-            queued = {"dispatch_us": counts[False], "backward_dispatch_us": counts[True]}
+            by_autograd = [queued for queued in calls if segment.phase == "backward" and not queued.recomputed]
+            host_work = {"dispatch_us": len(calls) - len(by_autograd), "backward_dispatch_us": len(by_autograd)}
             if name == "optimizer":
-                queued["optimizer_tensor_us"], tensors = tensors, 0
+                host_work["optimizer_tensor_us"], tensors = tensors, 0
                 stage = stage._replace(scaled_by="optimizer_factor", queued_early=not segment.after_sync)
             elif several_gpus:
                 stage = stage._replace(scaled_by="slowest_gpu_ratio")
-            yield stage._replace(queued=queued)
+            yield stage._replace(queued=host_work)
 
 
 def _split_off_loss(segment: Segment) -> list[tuple[str, list[QueuedCall]]]:
@@ -195,27 +195,31 @@ def _shares(recording: Recording, job: Job, profile: Profile) -> list[tuple[Shar
     times_us = KernelTable(distinct, job.device, "step").time_us(constants)
     times_us = times_us * [constants[_SDPA_BUILD] if _is_cudnn(kernel) else 1 for kernel in distinct]
     kernel_ms = dict(zip(distinct, (times_us / 1e3).tolist(), strict=True))
-    times: list[dict[str, float]] = [{}, {}, {}]
+    module_ms, line_ms, unmodelled_ms = (defaultdict[str, float](float) for _ in range(3))
     for (call, site), count in counts.items():
         time_ms = sum(kernel_ms[kernel] * each for kernel, each in kernels[call]) * count / len(recording.steps)
-        for table, name in zip(times, site if call.modelled else (*site, call.name), strict=False):
-            table[name] = table.get(name, 0) + time_ms
-    sizes: list[Counter[str]] = [Counter(), Counter(), Counter()]
+        module_ms[site.module] += time_ms
+        line_ms[site.line] += time_ms
+        if not call.modelled:
+            unmodelled_ms[call.name] += time_ms
+    module_bytes, line_bytes = Counter[str](), Counter[str]()
     for live in recording.at_peak:
-        sizes[0][live.site.module] += live.size
-        sizes[1][live.site.line] += live.size
-    return [
-        tuple(sorted((Share(name, time.get(name, 0), size[name]) for name in {**time, **size}), key=lambda s: -s[1]))
-        for time, size in zip(times, sizes, strict=True)
-    ]
+        module_bytes[live.site.module] += live.size
+        line_bytes[live.site.line] += live.size
+    return [_ranked(module_ms, module_bytes), _ranked(line_ms, line_bytes), _ranked(unmodelled_ms, {})]
 
 
-def _allow_for(unmodelled: Sequence[Share], result: Result) -> Result:
+def _ranked(times_ms: Mapping[str, float], sizes: Mapping[str, int]) -> tuple[Share, ...]:
+    shares = (Share(name, times_ms.get(name, 0), sizes.get(name, 0)) for name in {**times_ms, **sizes})
+    return tuple(sorted(shares, key=lambda share: -share.time_ms))
+
+
+def _widen_intervals(unmodelled: Sequence[Share], result: Result) -> Result:
     """Widen the slow end of each interval by what operators with no cost model could add."""
     metrics = result.metrics
     share = sum(operator.time_ms for operator in unmodelled) / metrics["step_ms"]
     high = metrics["step_ms_high"] / metrics["step_ms"]
-    widening = exp(hypot(log(high), log(1 + share * (_UNMODELLED_REACH - 1)))) / high
+    widening = exp(hypot(log(high), log(1 + share * (_MAX_UNMODELLED_SLOWDOWN - 1)))) / high
     for name in metrics.keys() & {"step_ms_high", "hours_high", "cost_high"}:
         metrics[name] *= widening
     if "tokens_per_s_low" in metrics:

@@ -16,7 +16,8 @@ from steptime.dryrun.sites import Sites, current_line
 from steptime.dryrun.storages import Ledger, label, on_device, state_of
 from steptime.spec.errors import SteptimeError
 
-_MOST_LINES_NAMED = 3
+_MAX_LINES_NAMED = 3
+_LEFT_ON_HOST = "The code leaves its model on the CPU. It is priced as if the model and its inputs were on the GPU."
 
 
 class StepRecorder:
@@ -33,7 +34,7 @@ class StepRecorder:
         #: Modules were made since the last forward pass, so what ran since then was their set-up.
         self.building = True
         self._phase = "forward"
-        self._leader: Callable[[], Optimizer | None] = lambda: None
+        self._first_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._models: weakref.WeakSet[Module] = weakref.WeakSet()
         self._params = 0
         self._synced = False
@@ -96,7 +97,7 @@ class StepRecorder:
         sites = self._sites
         if module not in sites.names:
             sites.learn(module)
-            self._meet(module)
+            self._register_model(module)
         if not sites.stack and self._phase == "forward":
             self._begin_forward(module, kwargs.get("input_ids", args[0] if args else None))
         sites.stack.append(sites.names[module])
@@ -133,9 +134,9 @@ class StepRecorder:
         """With several optimizers, a step runs from one update by the first to its next."""
         self._phase = "forward"
         label([value for state in optimizer.state.values() for value in state.values()], "optimizer")
-        if self._leader() is None:
-            self._leader = weakref.ref(optimizer)
-        if self._leader() is optimizer and self._backward_passes:
+        if self._first_optimizer() is None:
+            self._first_optimizer = weakref.ref(optimizer)
+        if self._first_optimizer() is optimizer and self._backward_passes:
             self.end_step()
 
     def end_step(self) -> None:
@@ -167,12 +168,14 @@ class StepRecorder:
             raise SteptimeError("the code ran nothing on the device; call a model, or move tensors with .to('cuda')")
         if self._guessed_shapes:
             self.warn(
-                f"Shapes depend on the weights in {_some(self._guessed_shapes)}. Choices such as experts are taken to"
+                f"Shapes depend on the weights in {_first_few(self._guessed_shapes)}. Choices such as experts are taken to"
                 " be even, and other masks to select everything."
             )
         if self._guessed_reads:
-            self.warn(f"The model reads values that depend on the weights at {_some(self._guessed_reads)}, and got"
-                      " stand-ins. A branch on them may go the other way.")  # fmt: skip
+            self.warn(
+                f"The model reads values that depend on the weights at {_first_few(self._guessed_reads)}, and got"
+                " stand-ins. A branch on them may go the other way."
+            )
         self._finish(
             Recording(
                 steps=steps,
@@ -200,7 +203,7 @@ class StepRecorder:
             if isinstance(ids, Tensor) and ids.ndim == 2 and ids.dtype in (torch.int64, torch.int32):
                 self._token_shapes.append((ids.shape[0], ids.shape[1]))
 
-    def _meet(self, model: Module) -> None:
+    def _register_model(self, model: Module) -> None:
         """Count a model's weights, and put it on the device if the code has put nothing there."""
         weights = list(model.parameters())
         if not weights or self._sites.stack:
@@ -221,9 +224,6 @@ class StepRecorder:
             label(own, "weights", name)
 
 
-_LEFT_ON_HOST = "The code leaves its model on the CPU. It is priced as if the model and its inputs were on the GPU."
-
-
-def _some(places: dict[str, None]) -> str:
-    first, rest = list(places)[:_MOST_LINES_NAMED], len(places) - _MOST_LINES_NAMED
+def _first_few(places: dict[str, None]) -> str:
+    first, rest = list(places)[:_MAX_LINES_NAMED], len(places) - _MAX_LINES_NAMED
     return ", ".join(first) + (f" and {rest} more" if rest > 0 else "")

@@ -19,7 +19,7 @@ _UNDECLARED_VIEWS |= {"set_", "resize_", "resize_as_", "_has_compatible_shallow_
 
 class OperatorFacts(NamedTuple):
     name: str
-    #: It only rearranges sizes and strides, so it can run on a hollow tensor.
+    #: It only rearranges sizes and strides, so it can run on a fake tensor.
     is_view: bool
     #: torch defines it by other operators. Such a call arrives only under inference_mode.
     is_composite: bool

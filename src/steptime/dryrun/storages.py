@@ -1,7 +1,7 @@
 """Tensors with no data, and a ledger of the bytes that the device would hold.
 
-A hollow tensor is a plain CPU tensor whose storage points into address space that is never touched. Unlike a tensor
-subclass it passes every check that a library makes, and torch's own code makes its views.
+A fake tensor here is a plain CPU tensor whose storage points into address space that is never touched. Unlike torch's
+FakeTensor subclass it passes every check that a library makes, and torch's own code makes its views.
 """
 
 import ctypes
@@ -45,14 +45,14 @@ class TensorShape(NamedTuple):
 
 
 class Allocation:
-    __slots__ = ("born", "died", "part", "site", "size")
+    __slots__ = ("allocated_at", "freed_at", "part", "site", "size")
 
-    def __init__(self, size: int, part: str, site: Site, born: int) -> None:
-        self.size, self.part, self.site, self.born, self.died = size, part, site, born, sys.maxsize
+    def __init__(self, size: int, part: str, site: Site, allocated_at: int) -> None:
+        self.size, self.part, self.site, self.allocated_at, self.freed_at = size, part, site, allocated_at, sys.maxsize
 
 
 class Ledger:
-    """Each allocation's span of life, on a clock that ticks once for each."""
+    """When each allocation was made and freed, on a clock that counts allocations."""
 
     def __init__(self, is_gpu: bool) -> None:
         self._block_bytes = _CUDA_BLOCK_BYTES if is_gpu else 1
@@ -66,17 +66,17 @@ class Ledger:
         self._allocations.append(allocation)
         self.live_bytes += size
         if self.live_bytes > self.peak_bytes:
-            self.peak_bytes, self._peak_tick, self.peak_phase = self.live_bytes, allocation.born, phase
+            self.peak_bytes, self._peak_tick, self.peak_phase = self.live_bytes, allocation.allocated_at, phase
         return allocation
 
     def free(self, allocation: Allocation) -> None:
-        allocation.died = len(self._allocations)
+        allocation.freed_at = len(self._allocations)
         self.live_bytes -= allocation.size
 
     def at_peak(self) -> list[LiveBytes]:
         sizes: Counter[tuple[str, Site]] = Counter()
         for allocation in self._allocations[: self._peak_tick + 1]:
-            if allocation.died > self._peak_tick:
+            if allocation.freed_at > self._peak_tick:
                 sizes[allocation.part, allocation.site] += allocation.size
         return [LiveBytes(part, site, size) for (part, site), size in sizes.items() if size]
 
@@ -84,14 +84,14 @@ class Ledger:
 class StorageState:
     """What is known of a storage. It is kept on the storage, and so dies with it."""
 
-    __slots__ = ("allocation", "from_weights", "guessed", "hollow", "ledger")
+    __slots__ = ("allocation", "from_weights", "guessed", "is_fake", "ledger")
 
-    def __init__(self, *, hollow: bool = False) -> None:
-        self.hollow = hollow
-        #: Its values depend on weights or on a hollow tensor, so they are stand-ins.
-        self.guessed = hollow
+    def __init__(self, *, is_fake: bool = False) -> None:
+        self.is_fake = is_fake
+        #: Its values depend on weights or on a fake tensor, so they are stand-ins.
+        self.guessed = is_fake
         #: It holds floats that stand in for weights or activations, as opposed to a table made from chosen indices.
-        self.from_weights = hollow
+        self.from_weights = is_fake
         #: Set if it is on the device.
         self.allocation: Allocation | None = None
         self.ledger: Ledger | None = None
@@ -123,7 +123,7 @@ def label(tensors: Sequence[Tensor | None], part: str, module: str | None = None
                 allocation.site = Site(module, allocation.site.line)
 
 
-class HollowTensors:
+class FakeTensors:
     def __init__(self) -> None:
         self._space = mmap.mmap(-1, _ADDRESS_SPACE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._space))
@@ -132,5 +132,5 @@ class HollowTensors:
         # Libraries find tied weights by their addresses, so each storage starts at its own.
         self._address += _ADDRESS_STEP
         storage = torch._C._construct_storage_from_data_pointer(self._address, _CPU, size_bytes)
-        storage.__dict__["dry_run"] = StorageState(hollow=True)
+        storage.__dict__["dry_run"] = StorageState(is_fake=True)
         return _empty(0, dtype=shape.dtype, device=_CPU).set_(storage, 0, shape.size, shape.stride)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from steptime.dryrun.shapes import NewTensor, map_tensors
-from steptime.dryrun.storages import HollowTensors, state_of
+from steptime.dryrun.storages import FakeTensors, state_of
 
-_MOST_FILLED = 2**14
+_MAX_FILLED = 2**14
 # Enough for a data set of token ids, or a one-hot table of tokens by experts.
-_MOST_INTEGERS = 2**25
+_MAX_INTEGERS = 2**25
 # Floats that owe nothing to the weights may be a mask, or a table of positions or of chosen experts.
-_MOST_FLOATS = 2**19
-_MOST_STAND_IN_BYTES = 2**28
+_MAX_FLOATS = 2**19
+_MAX_STAND_IN_BYTES = 2**28
 # The answers that let a healthy run go on: nothing overflowed, and no token ends the text.
 _FALSE_BY_DEFAULT = {"isnan", "isinf", "isposinf", "isneginf", "any", "eq", "isin"}
 _CHOOSERS = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
@@ -25,15 +25,15 @@ _CPU = torch.device("cpu")
 
 
 def is_small(dtype: torch.dtype, elements: int) -> bool:
-    return elements <= (_MOST_FLOATS if dtype.is_floating_point or dtype.is_complex else _MOST_INTEGERS)
+    return elements <= (_MAX_FLOATS if dtype.is_floating_point or dtype.is_complex else _MAX_INTEGERS)
 
 
-def stand_in(new: NewTensor, name: str, named: dict[str, Any], hollow: HollowTensors) -> Tensor:
+def stand_in(new: NewTensor, name: str, named: dict[str, Any], fakes: FakeTensors) -> Tensor:
     """A result that was not computed: ones for floats, zeros for counts, and an even spread for chosen indices."""
     size, stride, dtype = new.shape
-    chooses = dtype is torch.int64 and name in _CHOOSERS and 0 < new.elements <= _MOST_INTEGERS
-    if not chooses and new.elements > _MOST_FILLED:
-        return hollow.make(new.shape, new.size_bytes)
+    chooses = dtype is torch.int64 and name in _CHOOSERS and 0 < new.elements <= _MAX_INTEGERS
+    if not chooses and new.elements > _MAX_FILLED:
+        return fakes.make(new.shape, new.size_bytes)
     tensor = torch.empty_strided(size, stride, dtype=dtype, device=_CPU)
     if chooses:
         source, dim = named["self"], named.get("dim", None if name.startswith("arg") else -1)
@@ -48,10 +48,10 @@ def stand_in(new: NewTensor, name: str, named: dict[str, Any], hollow: HollowTen
 
 
 def with_values(value: Any) -> Any:
-    """`value` with ones in place of its hollow tensors. A mask then selects everything, which bounds a shape."""
+    """`value` with ones in place of its fake tensors. A mask then selects everything, which bounds a shape."""
 
     def filled(tensor: Tensor) -> Tensor:
-        if not state_of(tensor).hollow:
+        if not state_of(tensor).is_fake:
             return tensor
         return torch.ones(tensor.shape, dtype=tensor.dtype, device=_CPU)
 
@@ -59,7 +59,7 @@ def with_values(value: Any) -> Any:
 
 
 def can_fill(tensors: Sequence[Tensor]) -> bool:
-    return sum(tensor.nbytes for tensor in tensors if state_of(tensor).hollow) <= _MOST_STAND_IN_BYTES
+    return sum(tensor.nbytes for tensor in tensors if state_of(tensor).is_fake) <= _MAX_STAND_IN_BYTES
 
 
 def without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -68,7 +68,7 @@ def without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     for index in indices:
         if index is None or index.dtype is not torch.bool:
             plain.append(index)
-        elif state_of(index).hollow:
+        elif state_of(index).is_fake:
             plain += [torch.zeros((), dtype=torch.int64, device=_CPU).expand(index.numel())] * index.ndim
         else:
             plain += index.nonzero().unbind(1)

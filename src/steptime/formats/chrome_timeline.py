@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from steptime.spec.errors import SteptimeError
 
 # In lower case, as Kineto spells them now and as it did before PyTorch 1.12.
+KERNEL_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+OPERATOR_CATEGORIES = ("cpu_op", "operator")
 _LANES = {
-    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"), "kernels"),
-    **dict.fromkeys(("cpu_op", "operator"), "operators"),
+    **dict.fromkeys(KERNEL_CATEGORIES, "kernels"),
+    **dict.fromkeys(OPERATOR_CATEGORIES, "operators"),
     **dict.fromkeys(("user_annotation", "cuda_runtime", "runtime"), "host"),
 }
 # Older versions list these among the operators.

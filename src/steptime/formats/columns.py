@@ -17,25 +17,10 @@ VERSION_SUFFIX = "_version"
 USUAL_TAGS = frozenset(("held_out", "device_ms", "kernels", NOT_FINITE_TAG))
 
 # Words in their own right that happen to lie one letter from a column.
-_INNOCENT = frozenset(
-    (
-        *("note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test"),
-        *(
-            "date",
-            "gate",
-            "late",
-            "rates",
-            "race",
-            "grace",
-            "track",
-            "traces",
-            "image",
-            "replica",
-            "request",
-            "rollout",
-        ),
-    )
-)
+_NOT_TYPOS = frozenset((
+    "note", "notes", "mode", "row", "runs", "post", "code", "codes", "comment", "cold", "test", "date", "gate", "late",
+    "rates", "race", "grace", "track", "traces", "image", "replica", "request", "rollout",
+))  # fmt: skip
 # Names of columns that are also values in rows, as in `op,attention,l4,compile`.
 _ALSO_VALUES = frozenset(("op", "attention", "compile", "optimizer"))
 _MAX_TAGS_NAMED = 20
@@ -63,13 +48,13 @@ _MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in othe
 _UNITS = ("ns", "us", "ms", "s", "sec", "seconds", "bytes", "mb", "mib", "gb", "gib")
 _BY_STEM = {name.rpartition("_")[0]: name for name in METRICS if name.endswith(("_us", "_ms", "_bytes"))}
 _SPELLINGS = sorted(
-    # A column such as memory_mb is a measurement, and no slip for the size of a device.
+    # A column such as memory_mb is a measurement, and not a typo for the size of a device.
     {*(FIELD_NAMES - {"memory_gb"}), *METRICS, "fits", "status", "source", "commit", "timestamp", "held_out"}
     | {metric + suffix for metric in METRICS for suffix in SUMMARY_SUFFIXES}
 )
 _WITHOUT_UNDERSCORES = [name.replace("_", "") for name in _SPELLINGS]
 # The shortest name that is still told from others with this many letters added, dropped, changed or swapped.
-_MIN_LENGTH_BY_SLIPS = {0: 2, 1: 3, 2: 9}
+_MIN_LENGTH_BY_EDITS = {0: 2, 1: 3, 2: 9}
 
 
 def is_known(column: str) -> bool:
@@ -139,15 +124,15 @@ def _other_name_of(column: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _typo_of(column: str) -> str | None:
-    if len(column) < 3 or column in _INNOCENT or is_known(column) or _other_name_of(column):
+    if len(column) < 3 or column in _NOT_TYPOS or is_known(column) or _other_name_of(column):
         return None
     from rapidfuzz import process
     from rapidfuzz.distance import OSA
 
     word = column.replace("_", "")
     nearest = process.extract(word, _WITHOUT_UNDERSCORES, scorer=OSA.distance, score_cutoff=2, limit=None)
-    names = (_SPELLINGS[index] for _, slips, index in nearest if len(_SPELLINGS[index]) >= _MIN_LENGTH_BY_SLIPS[slips])
-    # ttft_p75_ms is another figure than ttft_p95_ms, and no slip for it.
+    names = (_SPELLINGS[index] for _, edits, index in nearest if len(_SPELLINGS[index]) >= _MIN_LENGTH_BY_EDITS[edits])
+    # ttft_p75_ms is another figure than ttft_p95_ms, and not a typo for it.
     return next((name for name in names if not (_PERCENTILE.search(name) and _is_other_percentile(column))), None)
 
 

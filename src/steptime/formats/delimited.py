@@ -170,7 +170,8 @@ def _rows(
             short = len(texts) < width
             # Editors trim the tabs that end a line.
             trimmed = short and header.delimiter == "\t" and len(texts) > 1
-            fault = None if trimmed else f"it has {len(texts)} cell{'s' * (len(texts) > 1)}, but the header has {width}"
+            found = f"{len(texts)} cells" if len(texts) > 1 else "1 cell"
+            fault = None if trimmed else f"it has {found}, but the header has {width}"
             yield RawRow(line, cells, fault, short)
 
 

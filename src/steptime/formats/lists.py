@@ -8,7 +8,7 @@ from steptime.formats.table import Row, Table
 from steptime.spec.errors import SteptimeError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}")
-# These seldom reach 1,000, so a comma in one is never taken on trust.
+# These seldom reach 1,000, so a comma in one is not taken for a thousands separator.
 _SMALL_COUNTS = ("batch", "eval_batch", "accumulation", "gpus", "nodes", "lora_rank", "heads", "head_dim")
 
 

@@ -1,4 +1,4 @@
-"""What the reports of all load generators come to: one `serve` result."""
+"""Turns the report of any load generator into one `serve` result."""
 
 import re
 from collections.abc import Mapping

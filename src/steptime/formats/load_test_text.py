@@ -12,7 +12,7 @@ from steptime.formats.table import RawRow, Table, object_cells
 
 _SERVING_RESULT = re.compile(r"Successful requests:\s+\d")
 _AIPERF_HEADER = re.compile(r'^[ "]*metric[ "]*([,;\t])[ "]*avg\b', re.IGNORECASE | re.MULTILINE)
-_MOST_CHARACTERS_ABOVE = 4096
+_MAX_CHARACTERS_ABOVE = 4096
 
 # vLLM prints these above its block of results too, and SGLang prints them first in its own.
 _OPENING_LABELS = {
@@ -43,7 +43,7 @@ _NOT_SET = ("None", "not")
 
 def load_test_table(text: str, path: Path) -> Table | None:
     """None unless `text` is what `vllm bench serve` or SGLang's benchmark prints, or aiperf's CSV."""
-    header = _AIPERF_HEADER.search(text, 0, _MOST_CHARACTERS_ABOVE)
+    header = _AIPERF_HEADER.search(text, 0, _MAX_CHARACTERS_ABOVE)
     # Anyone's table may have these two headings.
     if header and "sequence length" in text.lower():
         rows = [RawRow(1, _aiperf_cells(text[header.start() :], delimiter=header[1]))]
@@ -79,9 +79,8 @@ def _aiperf_cells(text: str, delimiter: str) -> dict[str, Any]:
     """Its tables have a metric in each row, named with its unit, as in `Request Latency (ms)`."""
     metrics: dict[str, dict[str, str]] = {}
     headings: list[str] = []
-    for label, *values in filter(
-        None, csv.reader(text.strip().splitlines(), delimiter=delimiter, skipinitialspace=True)
-    ):
+    records = csv.reader(text.strip().splitlines(), delimiter=delimiter, skipinitialspace=True)
+    for label, *values in filter(None, records):
         if column_name(label) == "metric":
             headings = ["avg" if heading == "value" else heading for heading in map(column_name, values)]
         else:

@@ -12,9 +12,9 @@ from steptime.formats.table_file import read_table
 from steptime.serving.load import Load
 from steptime.spec.errors import SteptimeError
 
-MOST_TOKENS = 10**8
-# Seconds since 1970 are fewer, and milliseconds mistaken for seconds are more.
-_MOST_SECONDS = 10**10
+_MAX_TOKENS = 10**8
+# Above any Unix time in seconds, and below one in milliseconds that was mistaken for seconds.
+_MAX_SECONDS = 10**10
 
 
 class _Columns(NamedTuple):
@@ -43,8 +43,8 @@ class RequestTrace(NamedTuple):
     empty_rows: int
 
 
-def read_trace(path: Path, most_requests: int) -> RequestTrace:
-    """The file's first `most_requests` requests."""
+def read_trace(path: Path, max_requests: int) -> RequestTrace:
+    """The file's first `max_requests` requests."""
     table = read_table(path, lambda names: len(_columns_of(names) or ()), _EXPECTED)
     columns = _columns_of(table.columns)
     assert columns
@@ -61,7 +61,7 @@ def read_trace(path: Path, most_requests: int) -> RequestTrace:
         arrivals_s.append(arrival_s)
         sizes.append(lengths)
         blocks.append(names)
-        if len(sizes) == most_requests:
+        if len(sizes) == max_requests:
             break
     if not sizes:
         raise SteptimeError(f"{path} has no request with both a prompt and an answer")
@@ -81,7 +81,7 @@ def _arrival_s(row: Row, columns: _Columns) -> float:
     row.require(columns.arrival, columns.prompt, columns.new_tokens)
     if columns.unit:
         seconds = row.number(columns.arrival, columns.unit, "s") or 0
-        if not abs(seconds) < _MOST_SECONDS:
+        if not abs(seconds) < _MAX_SECONDS:
             raise SteptimeError(
                 f"{columns.arrival} is {seconds:g} seconds, which is no time; it counts in {columns.unit}"
             )
@@ -97,8 +97,8 @@ def _lengths(row: Row, columns: _Columns) -> tuple[int, int, int]:
         raise SteptimeError(f"{names[read.index(None)]} is not a number")
     prompt, new_tokens, cached = lengths = [length or 0 for length in read]
     for name, length in zip(names, lengths, strict=True):
-        if not 0 <= length <= MOST_TOKENS:
-            raise SteptimeError(f"{name} is {length:,}, and must lie between 0 and {MOST_TOKENS:,}")
+        if not 0 <= length <= _MAX_TOKENS:
+            raise SteptimeError(f"{name} is {length:,}, and must lie between 0 and {_MAX_TOKENS:,}")
     if cached > prompt:
         raise SteptimeError(f"prefix_tokens {cached} is a part of the prompt, which is only {prompt}")
     return prompt, new_tokens, cached

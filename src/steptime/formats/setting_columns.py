@@ -1,6 +1,6 @@
 """Columns in which other tools state a setting that changes the answer, such as `tp_size` or `zero_stage`.
 
-Kept as a mere tag, such a column would give the answer for another case. So it is understood, or it is an error.
+Ignoring such a column would give the answer for another case, so it either sets a field or is an error.
 """
 
 from collections.abc import Collection, Iterable

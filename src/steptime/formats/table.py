@@ -90,7 +90,8 @@ class Table:
             shown = (dates.shown_order(cell) for cell in texts if isinstance(cell, str))
             self._date_orders[column] = {order for order in shown if order}
         orders = self._date_orders[column]
-        if order := next(iter(orders)) if len(orders) == 1 else dates.customary_order(text):
+        order = next(iter(orders)) if len(orders) == 1 else dates.customary_order(text)
+        if order:
             return order
         raise AmbiguousError("could have the day or the month first; write dates as 2025-01-31")
 
@@ -171,9 +172,9 @@ class Row:
         value = self.cells.get(column)
         if value is None:
             return None
-        if (type(value) is int and abs(value) < _MAX_WHOLE) or (
-            type(value) is str and value.isdecimal() and len(value) < 20
-        ):
+        if type(value) is int and abs(value) < _MAX_WHOLE:
+            return value
+        if type(value) is str and value.isdecimal() and len(value) < 20:
             return int(value)
         if type(value) is str and _WHOLE_WITH_COMMAS.fullmatch(value):
             return int(value.replace(",", ""))

@@ -127,8 +127,8 @@ def _device_name(asked: str | None, hardware: Hardware) -> str:
     if asked in (None, LOCAL, hardware.type, hardware.name, hardware.driver_name):
         return hardware.name
     assert asked is not None
-    is_file = asked.lower().endswith(".toml")
-    if device := load_device(asked) if is_file else None:
+    if asked.lower().endswith(".toml"):
+        device = load_device(asked)
         if {hardware.name, hardware.driver_name} & {device.name, *device.driver_names}:
             return asked
         fix = f'if the file describes it, add driver_names = ["{hardware.driver_name}"]'

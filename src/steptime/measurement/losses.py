@@ -1,6 +1,7 @@
 """The training objective, with the three ways from hidden states to a loss."""
 
 from collections.abc import Callable, Iterator
+from math import ceil
 from typing import Any
 
 import torch
@@ -55,7 +56,8 @@ class Objective(nn.Module):
 
 def fused_chunk_tokens(tokens: int, hidden: int, vocab: int) -> int:
     """Liger's rule: a power of two, so that a chunk's logits are about as large as all the hidden states."""
-    return 1 << (-(-tokens // -(-vocab // hidden)) - 1).bit_length()
+    chunks = ceil(vocab / hidden)
+    return 1 << (ceil(tokens / chunks) - 1).bit_length()
 
 
 def _chunks(hidden: Tensor, labels: Tensor, rows: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -73,8 +73,11 @@ class Updater:
 
     def tensors(self) -> list[Tensor]:
         """What the update keeps between steps."""
-        state = [value for values in self.optimizer.state.values() for value in values.values()]
-        return [*self.masters.values(), *(value for value in state if isinstance(value, Tensor))]
+        return [*self.masters.values(), *state_tensors(self.optimizer)]
+
+
+def state_tensors(optimizer: Any) -> list[Tensor]:
+    return [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
 
 
 def local(tensor: Any) -> Tensor:

@@ -9,7 +9,7 @@ from steptime.graph.setup import lacks_sdpa
 from steptime.measurement.engines.registry import RUNNERS, runner_of
 from steptime.measurement.environment import Hardware, Runnable, localise
 from steptime.measurement.trainers.defaults import with_engine_defaults
-from steptime.measurement.trainers.registry import TRAINERS, unrun_settings
+from steptime.measurement.trainers.registry import TRAINERS, unsupported_settings
 from steptime.measurement.trainers.runner import TORCH_OPTIMIZERS
 from steptime.measurement.trainers.runner import uses_fsdp as uses_fsdp
 from steptime.ops.catalogue import operators_for
@@ -100,7 +100,7 @@ def _train_reasons(case: Train, hardware: Hardware) -> Iterator[str]:
         return
     if case.images:
         yield "a vision tower is predicted only; measure the language model with images 0"
-    yield from unrun_settings(case)
+    yield from unsupported_settings(case)
     if min(case.seq, round(case.mean_seq or case.seq)) < 2:
         yield "a sequence of one token has no next token to learn; raise seq or mean_seq"
     if hardware.type != "cuda" and case.offload != "none":

@@ -173,7 +173,7 @@ def lora_config(model: Any, case: Train) -> Any:
     targets = case.lora_targets if case.lora_targets == "all-linear" else case.lora_targets.split("+")
     names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
     # peft complains only when no target at all is found.
-    if unknown := [] if isinstance(targets, str) else [name for name in targets if name not in names]:
+    if isinstance(targets, list) and (unknown := [name for name in targets if name not in names]):
         raise SteptimeError(f"lora_targets names {unknown[0]}, which {case.model} does not have")
     return peft.LoraConfig(
         r=case.lora_rank,

@@ -11,14 +11,16 @@ from steptime.serving.outcome import Outcome, latencies, typical_steps
 from steptime.spec.collector import collector_paused
 from steptime.spec.errors import SteptimeError
 
-REQUESTS_A_CLIENT = 10
+REQUESTS_PER_CLIENT = 10
 MOST_REQUESTS = 1_000_000
-_MOST_REPLICAS = 10_000
-_MOST_PROMPT_STEPS = 5_000_000
+_MAX_REPLICAS = 10_000
+_MAX_PROMPT_STEPS = 5_000_000
 # A closed loop is simulated for this many requests or this many rounds of its clients, whichever is more.
 _CLOSED_REQUESTS, _CLOSED_ROUNDS = 1000, 4
-# A rate is simulated for the first of these, and near the server's limit for ten batches' worth, within the others.
-_OPEN_REQUESTS, _LEAST_BUSY_REQUESTS, _MOST_BUSY_REQUESTS = 1000, 4000, 40_000
+# An open loop is simulated for this many requests.
+_OPEN_REQUESTS = 1000
+# Near the server's limit it is simulated again, for ten times the running batch, within these bounds.
+_MIN_BUSY_REQUESTS, _MAX_BUSY_REQUESTS = 4000, 40_000
 # The steady state leaves out this share of the requests at each end.
 _RAMP_SHARE = 0.1
 # A single queue leaves someone waiting for the square of its utilisation, so this means about 70% of the limit.
@@ -29,7 +31,7 @@ Draw = Callable[[int], Load]
 
 def closed_loop(deployment: Deployment, lengths: RequestLengths, clients: int, requests: int | None = None) -> Outcome:
     """All clients start at once, and the run ends when the last request does."""
-    requests = requests or REQUESTS_A_CLIENT * clients
+    requests = requests or REQUESTS_PER_CLIENT * clients
     clients = min(clients, requests)
     parts = deployment.equal_parts(clients)
     clients, own_requests = clients // parts, ceil(requests / parts)
@@ -61,11 +63,11 @@ def open_loop(
     run, load = send(_OPEN_REQUESTS)
     limit = None
     if _may_be_overloaded(run):
-        limit = most_requests_per_s(deployment, lengths.draw)
+        limit = max_requests_per_s(deployment, lengths.draw)
         # A batch that held half the run may have been growing still.
-        batch = _most_in_flight(run)
-        count = 10 * (_most_running(part, load) if rate <= limit and 2 * batch > _OPEN_REQUESTS else batch)
-        run, load = send(min(max(count, _LEAST_BUSY_REQUESTS), _MOST_BUSY_REQUESTS))
+        batch = _peak_in_flight(run)
+        count = 10 * (_max_running(part, load) if rate <= limit and 2 * batch > _OPEN_REQUESTS else batch)
+        run, load = send(min(max(count, _MIN_BUSY_REQUESTS), _MAX_BUSY_REQUESTS))
     count = len(load.prompt)
     weights = np.ones(count)
     if limit is None or rate <= limit:
@@ -84,11 +86,11 @@ def replay(deployment: Deployment, trace: Load) -> Outcome:
     )
 
 
-def most_requests_per_s(deployment: Deployment, draw: Draw) -> float:
+def max_requests_per_s(deployment: Deployment, draw: Draw) -> float:
     """The throughput with requests always waiting, which is the highest rate whose queue does not grow for ever."""
     parts = deployment.equal_parts()
     part = deployment.part(parts)
-    clients = min(ceil(1.25 * _most_running(part, draw(_OPEN_REQUESTS))) + 4, _MOST_BUSY_REQUESTS)
+    clients = min(ceil(1.25 * _max_running(part, draw(_OPEN_REQUESTS))) + 4, _MAX_BUSY_REQUESTS)
     load = draw(max(_CLOSED_REQUESTS, _CLOSED_ROUNDS * clients))._replace(clients=clients)
     return parts * _steady_rate(_simulate(part, load), clients)
 
@@ -99,7 +101,7 @@ def _replay(deployment: Deployment, load: Load, rate: float | None, draw_like: C
     outcome = _outcome(run, load, np.ones(len(load.prompt)), 1e6 * len(load.prompt) / duration_us)
     if rate is None or not _may_be_overloaded(run):
         return outcome
-    return _with_limit(outcome, rate, most_requests_per_s(deployment, draw_like(run)))
+    return _with_limit(outcome, rate, max_requests_per_s(deployment, draw_like(run)))
 
 
 def _with_limit(outcome: Outcome, rate: float, limit: float | None) -> Outcome:
@@ -113,14 +115,14 @@ def _steady_rate(run: Simulation, clients: int) -> float:
     return float(1e6 * clients / (run.finish_us - run.arrival_us)[clients:-clients].mean())
 
 
-def _most_running(deployment: Deployment, load: Load) -> int:
+def _max_running(deployment: Deployment, load: Load) -> int:
     tokens = float(load.prompt.mean() + load.new_tokens.mean() / 2)
     return ceil(
         deployment.main.replicas * min(deployment.main.policy.max_requests, deployment.main.kv.requests(tokens))
     )
 
 
-def _most_in_flight(run: Simulation) -> int:
+def _peak_in_flight(run: Simulation) -> int:
     finished = np.searchsorted(np.sort(run.finish_us), run.arrival_us, side="right")
     return int((np.arange(1, len(finished) + 1) - finished).max())
 
@@ -128,7 +130,7 @@ def _most_in_flight(run: Simulation) -> int:
 def _may_be_overloaded(run: Simulation) -> bool:
     """A queue was there much of the time, or the run was too short for one to form."""
     backlog_us = max(scheduler.backlog_us for pool in run.schedulers for scheduler in pool)
-    is_short = _most_in_flight(run) > _RAMP_SHARE * len(run.arrival_us)
+    is_short = _peak_in_flight(run) > _RAMP_SHARE * len(run.arrival_us)
     return is_short or backlog_us > _BUSY_BACKLOG_SHARE * float(run.finish_us.max())
 
 
@@ -155,13 +157,13 @@ def _checked(requests: int) -> int:
 
 
 def _simulate(deployment: Deployment, load: Load) -> Simulation:
-    if (replicas := sum(pool.replicas for pool in deployment.pools)) > _MOST_REPLICAS:
-        raise SteptimeError(f"that needs {replicas:,} simulated replicas, and the limit is {_MOST_REPLICAS:,}")
+    if (replicas := sum(pool.replicas for pool in deployment.pools)) > _MAX_REPLICAS:
+        raise SteptimeError(f"that needs {replicas:,} simulated replicas, and the limit is {_MAX_REPLICAS:,}")
     step_tokens = deployment.pools[-1].policy.max_tokens
-    if (steps := float(load.prompt.sum(dtype=float)) / step_tokens) > _MOST_PROMPT_STEPS:
+    if (steps := float(load.prompt.sum(dtype=float)) / step_tokens) > _MAX_PROMPT_STEPS:
         raise SteptimeError(
             f"the prompts need {steps:,.0f} simulated steps of {step_tokens:,} tokens, and the limit is"
-            f" {_MOST_PROMPT_STEPS:,}; raise max_batch_tokens or ask for fewer requests"
+            f" {_MAX_PROMPT_STEPS:,}; raise max_batch_tokens or ask for fewer requests"
         )
     # Its many small records hold no cycles, and searching them for garbage would make long runs slower than linear.
     with collector_paused():

@@ -1,4 +1,4 @@
-"""What a simulation comes to: latencies, throughput, and the few kinds of step that they are made of."""
+"""Summarises a simulation: latencies, throughput, and the few kinds of step that they are made of."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from steptime.spec.metrics import PERCENTILES, percentile_metric
 
 # Steps are of one kind if their tokens are within this factor. Smaller kinds than this share of a wait are dropped.
 _KIND_FACTOR = 4
-_LEAST_SHARE = 0.03
+_MIN_SHARE = 0.03
 
 
 class TypicalStep(NamedTuple):
@@ -69,7 +69,7 @@ def typical_steps(run: Simulation) -> tuple[TypicalStep, ...]:
     kinds = list(_kinds(run))
     times_us = np.array([kind[2:] for kind in kinds]).reshape(-1, 3)
     shares = times_us / np.maximum(times_us.sum(axis=0), 1e-9)
-    shares[shares.max(axis=1) < min(_LEAST_SHARE, 1 / len(kinds))] = 0
+    shares[shares.max(axis=1) < min(_MIN_SHARE, 1 / len(kinds))] = 0
     shares /= np.maximum(shares.sum(axis=0), 1e-9)
     return tuple(TypicalStep(*kind[:2], *row) for kind, row in zip(kinds, shares.tolist(), strict=True) if any(row))
 
@@ -83,12 +83,10 @@ def _kinds(run: Simulation) -> Iterator[TypicalStep]:
         counts, time_us, awaited_us, shapes = zip(*log, strict=True)
         steps, time_us, awaited_us = np.array((counts, time_us, awaited_us))
         sizes = np.array(tuple(zip(*shapes, strict=True)), dtype=float)
-        decoding, prompt_tokens = (
-            sizes[StepShape._fields.index("decoding")],
-            sizes[StepShape._fields.index("prompt_tokens")],
-        )
+        columns = dict(zip(StepShape._fields, sizes, strict=True))
+        decoding, prompt_tokens = columns["decoding"], columns["prompt_tokens"]
         # A run of decode steps is logged with its first step's context.
-        sizes[StepShape._fields.index("context")] += (steps - 1) / 2
+        columns["context"] += (steps - 1) / 2
         scale = np.floor(np.log(decoding + prompt_tokens) / np.log(_KIND_FACTOR)) + 1
         labels = np.where(prompt_tokens > 0, scale, -scale)
         # A step that only prefills holds up the requests that are decoding, as many as decoded last.

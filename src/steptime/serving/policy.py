@@ -1,4 +1,4 @@
-"""What tells one engine's scheduler from another's."""
+"""The settings in which engines' schedulers differ."""
 
 from typing import NamedTuple
 

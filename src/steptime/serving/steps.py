@@ -1,4 +1,4 @@
-"""What the simulator asks of a model of time."""
+"""The interface through which the simulator gets the time of a step."""
 
 from typing import NamedTuple, Protocol
 

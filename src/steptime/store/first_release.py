@@ -43,7 +43,7 @@ class FirstRelease:
         return found
 
     def fingerprints(self, record: Record, origin: str | None) -> Iterator[bytes]:
-        """Those of `readings`, where the store bears them out."""
+        """Those of `readings`, less the ones whose stored result lacks the tags that it would have."""
         for outcome, needs_tags in self.readings(record).items():
             key = fingerprint(outcome, origin)
             if not needs_tags or self._has_tags(key, record):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Sequence
 
-from steptime.measurement.engines.llama_cpp import listed_gpus, measure, usual_threads
+from steptime.measurement.engines.llama_cpp import default_threads, listed_gpus, measure
 from steptime.measurement.environment import Hardware, cpu_device_name, cpu_name, host_label, resolved_name, versions
 from steptime.measurement.processes.messages import Request, Response
 from steptime.spec.device_names import normal_name
@@ -36,7 +36,7 @@ def _hardware(asked: str | None, backend: str | None) -> Hardware:
     found, host = {"steptime": versions()["steptime"]}, host_label()
     gpus = [gpu for gpu in listed_gpus() if backend in (None, gpu.backend)]
     if not gpus:
-        threads = usual_threads()
+        threads = default_threads()
         ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else _UNKNOWN_RAM_BYTES
         return Hardware("cpu", cpu_device_name(threads), cpu_name(), 1, ram, threads, host, found)
     gpu = gpus[0]

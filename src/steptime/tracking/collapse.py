@@ -1,4 +1,4 @@
-"""Changes too gross for statistics: a metric that fell to zero, turned NaN or infinite, or lost all its values."""
+"""Changes too large to need statistics: a metric that fell to zero, turned NaN or infinite, or lost all its values."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from steptime.tracking.pairing import Pair
 COLLAPSE_FACTOR = 10
 
 
-def breakdown(pair: Pair, metric: str, better: Better, *, is_expected: bool) -> str | None:
+def describe_collapse(pair: Pair, metric: str, better: Better, *, is_expected: bool) -> str | None:
     """How `metric` broke on the new side, if it did. It `is_expected` when that side's file has a column for it."""
     if not run_values(pair.base, metric):
         return None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from steptime.spec.metrics import TIMINGS
 from steptime.spec.result import Result
 from steptime.tracking.cases import case_names, metric_names, run_values
-from steptime.tracking.collapse import COLLAPSE_FACTOR, breakdown, rose_from_zero
+from steptime.tracking.collapse import COLLAPSE_FACTOR, describe_collapse, rose_from_zero
 from steptime.tracking.comparison import DEFAULT_THRESHOLD, Change, Comparison, Verdict
 from steptime.tracking.directions import Better, MetricChoice, better, is_memory
 from steptime.tracking.inference import MIN_RUNS, Runs, Shift, estimate_shifts, group_shift, runs_needed
@@ -18,7 +18,7 @@ from steptime.tracking.pairing import Pair, differences, pair_cases
 from steptime.tracking.sides import Side
 
 _MIN_GROUP = 3
-# With no measure of the noise, this many runs at least give one.
+# The runs to ask for when there are too few to estimate the noise.
 _FIRST_RUNS = 3
 _FAULTS = {"failed": "fails its check", "oom": "runs out of memory", "error": "ends in an error"}
 
@@ -74,7 +74,7 @@ def _entries(name: str, pair: Pair, choice: MetricChoice, new_side: Side) -> lis
     restated = {metric: way for metric in TIMINGS if metric in metrics and not choice.named and (way := better(metric))}
     entries: list[Change | _Measured] = []
     for metric, way in (tracked | restated).items():
-        if fault := breakdown(pair, metric, way, is_expected=metric in new_side.columns):
+        if fault := describe_collapse(pair, metric, way, is_expected=metric in new_side.columns):
             entries.append(replace(_unjudged(name, pair, metric), verdict="failed", note=fault))
         elif metric in tracked and (entry := _metric_entry(name, pair, metric, way)):
             entries.append(entry)

@@ -1,1 +1,1 @@
-"""Reads the training configs of Axolotl, LLaMA-Factory, TRL and Trainer."""
+"""Reads the training configs of fine-tuning tools, one module a tool."""

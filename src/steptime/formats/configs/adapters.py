@@ -26,10 +26,10 @@ def read_targets(settings: Settings, key: str, default: str) -> None:
 
 
 def read_expert_targets(settings: Settings, key: str) -> None:
-    """peft's target_parameters, which adapts the routed experts' stacked weights. Needs lora_targets."""
+    """peft's target_parameters, which adapts the routed experts' stacked weights. Call it after `read_targets`."""
     names = [_plain_target(name) for name in settings.names(key)]
     if experts := [name for name in dict.fromkeys(names) if name.startswith("experts.")]:
-        settings.put("lora_targets", "+".join([str(settings.found.fields["lora_targets"]), *experts]))
+        settings.put("lora_targets", "+".join([settings.fields["lora_targets"], *experts]))
     if not all(name.startswith("experts.") for name in names):
         settings.unmodelled(key, effect=effects.OTHER_ADAPTERS)
     elif any(re.search(r"\d", name) for name in settings.names(key)):
@@ -51,7 +51,7 @@ def read_bits(settings: Settings, bits: float, library: str, key: str) -> None:
     """Sets method, for adapters on a base that `library` quantises to `bits`, or on one as it is if that is 0."""
     with_bitsandbytes = library.lower() in ("bnb", "bitsandbytes", "auto")
     settings.put("method", "qlora" if bits == 4 and with_bitsandbytes else "lora")
-    if bits and settings.found.fields["method"] == "lora":
+    if bits and settings.fields["method"] == "lora":
         settings.put("quantization", "int8" if bits > 4 else "int4")
     if bits not in (0, 4, 8):
         settings.unmodelled(key, f"{bits:g} bits with {library}", effects.FEWER_BITS)

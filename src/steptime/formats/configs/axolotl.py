@@ -1,7 +1,7 @@
 """Axolotl configs. Defaults are from utils/schemas/ and utils/config/ in axolotl 0.21."""
 
 from steptime.formats.configs import adapters, axolotl_kernels, choices, effects, objectives, trainer
-from steptime.formats.configs.distributed import DistributedBackend, read_backend, read_fsdp
+from steptime.formats.configs.distributed import DistributedBackend, add_offload, read_backend, read_fsdp
 from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
@@ -55,7 +55,7 @@ def read(settings: Settings) -> None:
     tf32 = settings.enabled("tf32") or not settings.has("tf32")
     choices.put_precision(settings, weights, cast, backend, *keys, tf32=tf32)
     choices.read_fp8(settings, "fp8")
-    if "optimizer" in settings.found.fields:
+    if "optimizer" in settings.fields:
         settings.get("optimizer")
     else:
         choices.read_optimizer(settings, "optimizer")
@@ -137,11 +137,11 @@ def _read_batches(settings: Settings) -> None:
 def _read_checkpointing(settings: Settings) -> None:
     key = "gradient_checkpointing"
     offloads = settings.text(key).lower() in ("offload", "offload_disk", "unsloth")
-    if not settings.found.fields.get("checkpointing"):
+    if not settings.fields.get("checkpointing"):
         settings.put("checkpointing", offloads or settings.flag(key), key)
     choices.read_checkpointing_options(settings, "gradient_checkpointing_kwargs")
     if settings.enabled("activation_offloading") or offloads:
-        choices.offload_activations(settings)
+        add_offload(settings, "activations")
         key = key if offloads else "activation_offloading"
         if "disk" in settings.text(key):
             settings.unmodelled(key, "to disk", effects.ONLY_TIME)

@@ -11,7 +11,8 @@ _ATTENTION_SWITCHES = {
     "flex_attention": "flex",
     "sage_attention": "sage",
 }
-_LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
+_LAYER_LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel")
+_LORA_KERNELS = (*_LAYER_LORA_KERNELS, "lora_embedding_kernel")
 _LIGER_MLP = ("liger_swiglu", "liger_glu_activation")
 _LIGER_KERNELS = ("liger_rope", "liger_rms_norm", "liger_rms_norm_gated", "liger_layer_norm", *_LIGER_MLP)
 _OTHER_KERNELS = (
@@ -19,13 +20,13 @@ _OTHER_KERNELS = (
     *("flash_attn_fuse_qkv", "use_kernels", "use_scattermoe", "use_sonicmoe", "fused_attn_kernel"),
     *("gemma4_hybrid_attn_impl", "use_dsv4_kernels", "use_glm_dsa_kernels", "experts_implementation"),
 )
-# The first do only what their own keys ask for.
+# The effect of each plug-in that is not modelled. None marks one that does only what its own keys ask for.
 _PLUGINS = dict.fromkeys(("Liger", "CutCrossEntropy", "LMEval", "SwanLab", "Kernels", "ExpertParallel"))
 _PLUGINS |= {"Diffusion": effects.WHOLE_LOGITS, "LLMCompressor": effects.WEIGHT_COPIES, "KD": effects.WHOLE_LOGITS}
 
 
 def read_kernels(settings: Settings) -> None:
-    """Needs method and objective."""
+    """Call it once `method` and `objective` are set."""
     plugins = [name.rpartition(".")[2] for name in settings.names("plugins")]
     for plugin in plugins:
         if effect := _PLUGINS.get(plugin.removesuffix("Plugin"), effects.UNKNOWN):
@@ -50,10 +51,10 @@ def _read_loss(settings: Settings, plugins: list[str]) -> None:
     cut = settings.flag("cut_cross_entropy", default=True) and "CutCrossEntropyPlugin" in plugins
     liger = settings.flag("liger_fused_linear_cross_entropy") and "LigerPlugin" in plugins
     if settings.enabled("liger_fused_linear_cross_entropy", "cut_cross_entropy") and not (cut or liger):
-        settings.found.remarks.append("The fused loss has no effect, since its plug-in is not under plugins.")
+        settings.remark("The fused loss has no effect, since its plug-in is not under plugins.")
     chunked = settings.flag("chunked_cross_entropy")
     # Every other objective runs in one of TRL's trainers, with its loss.
-    if settings.found.fields["objective"] == "sft":
+    if settings.fields["objective"] == "sft":
         loss = "fused" if cut or liger else "chunked" if chunked else "plain"
         settings.put("loss", loss, "plugins", "chunked_cross_entropy")
 
@@ -61,8 +62,9 @@ def _read_loss(settings: Settings, plugins: list[str]) -> None:
 def _read_lora_kernels(settings: Settings) -> None:
     """Axolotl turns them on itself unless one is named (lora_kernels_auto_enable), which is the engine's default."""
     if settings.has(*_LORA_KERNELS):
-        if not settings.put("fused_lora", all([settings.flag(key) for key in _LORA_KERNELS[:3]])):  # noqa: C419
+        switches = [settings.flag(key) for key in _LAYER_LORA_KERNELS]
+        if not settings.put("fused_lora", all(switches)):
             settings.saving(*_LORA_KERNELS)
         settings.get(*_LORA_KERNELS)
-    elif settings.enabled("trust_remote_code") and settings.found.fields["method"] != "full":
+    elif settings.enabled("trust_remote_code") and settings.fields["method"] != "full":
         settings.put("fused_lora", False)

@@ -73,11 +73,11 @@ def note_images(settings: Settings, key: str, *, trains_vision: bool) -> None:
 
 
 def read_fp8(settings: Settings, key: str) -> None:
-    """Needs method and precision. A case in fp8 has master weights."""
-    fields = settings.found.fields
+    """Call it once `method` and `precision` are set. A case in fp8 has master weights."""
+    fields = settings.fields
     if not settings.flag(key):
         return
-    if fields["method"] == "full" and str(fields["precision"]).startswith(("mixed", "amp")):
+    if fields["method"] == "full" and fields["precision"].startswith(("mixed", "amp")):
         settings.put("precision", "fp8")
     else:
         settings.unmodelled(key, "fp8 matmuls", effects.OTHER_KERNEL)
@@ -94,8 +94,8 @@ def read_dtype(settings: Settings, *keys: str) -> str | None:
 def put_precision(
     settings: Settings, weights: str, cast: str | None, backend: DistributedBackend, *keys: str, tf32: bool
 ) -> None:
-    """For a run that holds `weights` and asks for 16-bit arithmetic with `cast`. Needs method."""
-    method, autocast = settings.found.fields["method"], backend.dtype or cast
+    """For a run that holds `weights` and asks for 16-bit arithmetic with `cast`. Call it once `method` is set."""
+    method, autocast = settings.fields["method"], backend.dtype or cast
     precision = settings.put("precision", _precision(weights, autocast, backend, method == "full", tf32), *keys)
     if method == "lora" and precision in ("bf16", "fp16"):
         settings.put("autocast", precision == autocast)
@@ -114,34 +114,28 @@ def _precision(weights: str, autocast: str | None, backend: DistributedBackend, 
 def read_checkpointing_options(settings: Settings, *keys: str) -> None:
     options = settings.section(*keys)
     if options.flag("offload"):
-        offload_activations(settings)
-    if options.flag("selective") and settings.found.fields.get("checkpointing"):
+        add_offload(settings, "activations")
+    if options.flag("selective") and settings.fields.get("checkpointing"):
         settings.put("checkpointing", "selective")
     if options.count("every_n_layers") > 1:
         options.unmodelled("every_n_layers", effect=effects.FEWER_CHECKPOINTS)
     options.finish("use_reentrant preserve_rng_state determinism_check debug")
 
 
-def offload_activations(settings: Settings) -> None:
-    add_offload(settings, "activations")
-
-
 def read_padding(settings: Settings, *, to_cap: bool = False) -> None:
-    """Needs seq."""
+    """Call it once `seq` is set."""
     key = "pad_to_multiple_of"
     multiple = settings.count(key) if settings.enabled(key) and settings.text(key) != "auto" else 1
-    if to_cap or multiple >= int(str(settings.found.fields["seq"])) > _SLIGHT_PADDING:
+    if to_cap or multiple >= settings.fields["seq"] > _SLIGHT_PADDING:
         settings.found.pads_to_cap = True
-        settings.found.remarks.append("Every row is padded to the cap, so short samples save no time.")
+        settings.remark("Every row is padded to the cap, so short samples save no time.")
     elif multiple > _SLIGHT_PADDING:
         settings.unmodelled(key, effect=effects.ONLY_TIME)
 
 
 def note_sample_cap(settings: Settings, key: str) -> None:
     if settings.enabled(key):
-        settings.found.remarks.append(
-            f"{key} keeps {settings.count(key):,} samples of a dataset; --samples counts those."
-        )
+        settings.remark(f"{key} keeps {settings.count(key):,} samples of a dataset; --samples counts those.")
 
 
 def read_length(settings: Settings, epochs_key: str, default_epochs: float) -> None:

@@ -53,7 +53,7 @@ _TRL_PRESETS: dict[str, dict[str, object]] = {
 
 def add_offload(settings: Settings, what: str) -> None:
     """Offloading the parameters implies the optimizer."""
-    parts = {*str(settings.found.fields.get("offload", "none")).split("+"), what}
+    parts = {*settings.fields.get("offload", "none").split("+"), what}
     implied = {"optimizer"} if "parameters" in parts else set()
     settings.put("offload", "+".join(sorted(parts - implied - {"none"}, reverse=True)))
 

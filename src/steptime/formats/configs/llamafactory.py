@@ -3,6 +3,7 @@
 import re
 
 from steptime.formats.configs import adapters, choices, effects, objectives, trainer
+from steptime.formats.configs.distributed import add_offload
 from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
@@ -64,18 +65,18 @@ def read(settings: Settings) -> None:
 def _read_arguments(settings: Settings) -> None:
     # Weights load as the checkpoint has them. Those that train are then upcast, which in a full run is all of them.
     cast, pure = trainer.autocast(settings), settings.flag("pure_bf16")
-    weights = "bf16" if pure else "fp32" if settings.found.fields["method"] == "full" else cast or "auto"
+    weights = "bf16" if pure else "fp32" if settings.fields["method"] == "full" else cast or "auto"
     checkpointing = not settings.flag("disable_gradient_checkpointing")
     trainer.read_arguments(settings, weights, cast, checkpointing=checkpointing, loss="plain")
     # LLaMA-Factory turns checkpointing on itself, whatever Trainer's gradient_checkpointing says.
     if checkpointing or settings.has("disable_gradient_checkpointing"):
-        either = checkpointing or settings.found.fields["checkpointing"]
+        either = checkpointing or settings.fields["checkpointing"]
         settings.put("checkpointing", either, "disable_gradient_checkpointing", "gradient_checkpointing")
     if settings.flag("use_muon"):
         settings.put("optimizer", "muon")
     choices.read_fp8(settings, "fp8")
     if settings.enabled("use_unsloth_gc", "use_unsloth"):
-        choices.offload_activations(settings)
+        add_offload(settings, "activations")
     if settings.enabled("use_unsloth"):
         settings.put("engine", "unsloth")
         settings.put("loss", "fused")
@@ -95,7 +96,7 @@ def _read_method(settings: Settings) -> None:
         settings.unmodelled("finetuning_type", tuning, effects.OTHER_ADAPTERS)
     library = settings.text("quantization_method", default="bnb")
     adapters.read_bits(settings, settings.number("quantization_bit"), library, "quantization_bit")
-    settings.put("method", settings.found.fields["method"], "finetuning_type")
+    settings.put("method", settings.fields["method"], "finetuning_type")
     settings.put_count("lora_rank", "lora_rank", default=8)
     settings.put("lora_dropout", settings.number("lora_dropout"), "lora_dropout")
     adapters.read_targets(settings, "lora_target", "all")

@@ -1,7 +1,7 @@
 """Configs for LLaMA-Factory's v1 trainer. Defaults are from v1/config/ in llamafactory 0.9.5."""
 
 from steptime.formats.configs import adapters, choices, effects, objectives
-from steptime.formats.configs.distributed import DistributedBackend, read_deepspeed
+from steptime.formats.configs.distributed import DistributedBackend, add_offload, read_deepspeed
 from steptime.formats.configs.settings import Settings
 
 NAME, ENGINE = "LLaMA-Factory 0.9.5 (v1)", "llama-factory"
@@ -37,7 +37,7 @@ def read(settings: Settings) -> None:
 
     backend, cast = _read_backend(settings), "bf16" if settings.flag("bf16", default=True) else None
     # A full run upcasts every weight.
-    weights = "fp32" if settings.found.fields["method"] == "full" else "bf16"
+    weights = "fp32" if settings.fields["method"] == "full" else "bf16"
     choices.put_precision(settings, weights, cast, backend, "bf16", tf32=False)
     settings.finish(_HARMLESS)
 
@@ -47,7 +47,7 @@ def _read_objective(settings: Settings) -> str:
     if settings.text("model_class", default="llm") == "cls":
         return objectives.put_objective(settings, "reward", "")
     if "dpo" in f"{settings.text('train_dataset')} {settings.path.stem}".lower() or settings.has("pref_loss"):
-        settings.found.remarks.append("Taken for DPO, by its own name or its dataset's; if not, give --objective.")
+        settings.remark("Taken for DPO, by its own name or its dataset's; if not, give --objective.")
         return objectives.put_objective(settings, "dpo", "")
     return objectives.put_objective(settings, "sft", "")
 
@@ -80,7 +80,7 @@ def _read_backend(settings: Settings) -> DistributedBackend:
         return read_deepspeed(config.section("config_file"))
     settings.put("sharding", "fsdp" if name.startswith("fsdp") else "ddp", "dist_config")
     if config.flag("offload_params"):
-        choices.add_offload(settings, "parameters")
+        add_offload(settings, "parameters")
     if not config.flag("reshard_after_forward", default=True):
         settings.put("sharding", "zero2")
     config.finish("dcp_path pin_memory ep_dispatcher cp_mode timeout")

@@ -39,14 +39,14 @@ def put_objective(settings: Settings, method: str, evidence: str) -> str:
 
 
 def read_rollouts(settings: Settings, *, new_tokens: int, beta: float = 0, share: float = 0.3) -> None:
-    """The keys of TRL's GRPOConfig, with a tool's own defaults. Needs accumulation."""
+    """The keys of TRL's GRPOConfig, with a tool's own defaults. Call it once `accumulation` is set."""
     length = settings.put_count("new_tokens", "max_completion_length", default=new_tokens)
     settings.put("reference", settings.number("beta", default=beta) != 0, "beta")
     if settings.has("max_prompt_length"):
         settings.put("seq", length + settings.count("max_prompt_length"))
-    elif int(str(settings.found.fields.get("seq", 0))) <= length:
+    elif settings.fields.get("seq", 0) <= length:
         settings.put("seq", length + 512)
-        settings.found.remarks.append("Prompts are taken as 512 tokens; --seq gives prompt and completion together.")
+        settings.remark("Prompts are taken as 512 tokens; --seq gives prompt and completion together.")
     if settings.has("generation_batch_size"):
         settings.put("rollouts", settings.count("generation_batch_size"))
     for key in ("steps_per_generation", "num_iterations"):
@@ -66,8 +66,8 @@ def _read_generator(settings: Settings, share: float) -> None:
     settings.put("generation_tensor_parallel", parallel)
     if mode == "server":
         settings.put("generation_gpus", parallel)
-        settings.put("gpus", int(str(settings.found.fields.get("gpus", 1))) + parallel)
-        settings.found.remarks.append(f"vLLM's server is taken to have {parallel} GPU(s), which --gpus counts too.")
+        settings.put("gpus", settings.fields.get("gpus", 1) + parallel)
+        settings.remark(f"vLLM's server is taken to have {parallel} GPU(s), which --gpus counts too.")
     else:
         settings.put("memory_utilization", share, "vllm_gpu_memory_utilization")
         settings.put("sleep_mode", sleeps, "vllm_enable_sleep_mode", "sleep_level")

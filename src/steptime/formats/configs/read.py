@@ -10,7 +10,7 @@ from steptime.formats.configs.settings import Settings, load_mapping
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.paths import user_path
 
-#: Each is a module with a NAME, its ENGINE, the MARKS (keys) that give it away, and read(settings).
+#: Each is a module with a NAME, its ENGINE, the MARKS (keys) that identify it, and read(settings).
 TOOLS = {
     "axolotl": axolotl,
     "llama-factory": llamafactory,
@@ -22,7 +22,7 @@ TOOLS = {
 }
 # These name their model with the key `model`, which no other tool has.
 _WITH_MODEL_KEY = ("torchtune", "llama-factory-v1", "ms-swift")
-_TRAINER_KEYS = ("model_name_or_path", "per_device_train_batch_size", "num_train_epochs", "output_dir")
+_TRAINER_SIZES = ("per_device_train_batch_size", "num_train_epochs")
 _NOT_TRAINING = {
     "zero_optimization": "a DeepSpeed config; give the training config whose deepspeed key points to it",
     "distributed_type": "an accelerate config; give a training config whose accelerate_config key points to it",
@@ -90,7 +90,7 @@ def read_training_config(path: Path | str) -> TrainingConfig:
 
 
 def _recognise(settings: Settings) -> str:
-    if not settings.has("base_model", *_TRAINER_KEYS[:3]):
+    if not settings.has("base_model", "model_name_or_path", *_TRAINER_SIZES):
         for key, what in _NOT_TRAINING.items():
             if settings.has(key):
                 raise SteptimeError(f"{settings.path} is {what}")
@@ -109,7 +109,7 @@ def _recognise(settings: Settings) -> str:
         raise SteptimeError(f"{settings.path} is ambiguous: it has {evidence}. Name the tool, as in {fix}")
     if tools:
         return tools[0]
-    if not settings.has(*_TRAINER_KEYS):
+    if not settings.has("model_name_or_path", "output_dir", *_TRAINER_SIZES):
         raise _unknown_tool(settings, "has no key of a tool that is read")
     if marks["trainer"]:
         return "trainer"
@@ -125,7 +125,7 @@ def _recognise_by_model(settings: Settings, marked: list[str]) -> str:
     if isinstance(model, dict) and "_component_" in model:
         return "torchtune"
     marked = [tool for tool in marked if tool != "torchtune"]
-    if isinstance(model, str) and (marked or (settings.has("dataset") and settings.has(*_TRAINER_KEYS[1:3]))):
+    if isinstance(model, str) and (marked or (settings.has("dataset") and settings.has(*_TRAINER_SIZES))):
         return marked[0] if marked else "ms-swift"
     raise _unknown_tool(settings, "is for a tool that is not read")
 

@@ -26,7 +26,7 @@ _TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n"
 class Findings:
     """What a config and the files that it points to say."""
 
-    fields: dict[str, object] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
     #: Settings that may move time or memory either way.
     unmodelled: list[str] = field(default_factory=list)
     #: Settings that are not modelled either, but can only save some time and memory.
@@ -61,6 +61,11 @@ class Settings:
         self.nulls = {str(key) for key, value in values.items() if value is None}
         self.path, self.found, self.prefix = path, found or Findings(), prefix
         self._read: set[str] = set()
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The fields of the case that have been set so far."""
+        return self.found.fields
 
     def get(self, *keys: str) -> Any:
         self._read.update(keys)
@@ -139,7 +144,7 @@ class Settings:
 
     def put(self, name: str, value: T, *keys: str) -> T:
         """Set a field of the case. It counts as the tool's default when the file has none of `keys`."""
-        self.found.fields[name] = value
+        self.fields[name] = value
         if name in self.found.assumed:
             self.found.assumed.remove(name)
         if keys and not self.has(*keys):
@@ -149,11 +154,16 @@ class Settings:
     def put_count(self, name: str, *keys: str, default: int) -> int:
         return self.put(name, self.count(*keys, default=default), *keys)
 
+    def remark(self, sentence: str) -> None:
+        self.found.remarks.append(sentence)
+
     def unmodelled(self, key: str, what: str = "", effect: Effect = UNKNOWN) -> None:
+        """Report a setting that no field describes, with how far it can move memory."""
         self._read.add(key)
         self.found.unmodelled.append(self._described(key, what, effect))
 
     def saving(self, *keys: str, effect: Effect = FUSED_KERNELS, what: str = "") -> None:
+        """Report those of `keys` that are enabled as settings that are not modelled, but can only save."""
         self.found.savings.extend(self._described(key, what, effect) for key in keys if self.enabled(key))
 
     def finish(self, harmless: str = "", labels: Mapping[str, Label] | None = None) -> None:

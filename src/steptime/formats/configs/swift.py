@@ -26,18 +26,8 @@ _LABELS = {
     "enable_*_loss": Label("another loss", effects.WHOLE_LOGITS),
 }
 _TUNERS = (
-    "lora",
-    "lora_llm",
-    "longlora",
-    "adalora",
-    "llamapro",
-    "adapter",
-    "vera",
-    "boft",
-    "fourierft",
-    "reft",
-    "bone",
-)
+    "lora", "lora_llm", "longlora", "adalora", "llamapro", "adapter", "vera", "boft", "fourierft", "reft", "bone",
+)  # fmt: skip
 _CPU = {"device": "cpu"}
 # The DeepSpeed configs that ms-swift ships under these names.
 _DEEPSPEED_PRESETS: dict[str, dict[str, object]] = {
@@ -57,7 +47,7 @@ def read(settings: Settings) -> None:
     if settings.has("max_length"):
         settings.put("seq", settings.count("max_length"))
     else:
-        settings.found.remarks.append("The file gives no max_length; set the longest sample's with --seq.")
+        settings.remark("The file gives no max_length; set the longest sample's with --seq.")
     if not settings.put("packing", settings.flag("packing"), "packing"):
         settings.saving("padding_free", effect=effects.FEWER_ACTIVATIONS)
     settings.get("padding_free")
@@ -105,7 +95,7 @@ def _read_method(settings: Settings) -> None:
     adapters.read_bits(
         settings, settings.number("quant_bits"), settings.text("quant_method", default="bnb"), "quant_bits"
     )
-    settings.put("method", settings.found.fields["method"], *keys)
+    settings.put("method", settings.fields["method"], *keys)
     settings.put_count("lora_rank", "lora_rank", default=8)
     settings.put("lora_dropout", settings.number("lora_dropout", default=0.05), "lora_dropout")
     adapters.read_targets(settings, "target_regex" if settings.has("target_regex") else "target_modules", "all-linear")

@@ -3,6 +3,7 @@
 import re
 
 from steptime.formats.configs import choices, effects, objectives
+from steptime.formats.configs.distributed import add_offload
 from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
@@ -48,7 +49,7 @@ def read(settings: Settings) -> None:
     settings.put("sharding", "fsdp" if settings.flag("fsdp_reshard_after_forward", default=True) else "zero2")
     settings.put("offload", "parameters" if settings.flag("fsdp_cpu_offload") else "none")
     if settings.flag("enable_activation_offloading"):
-        choices.offload_activations(settings)
+        add_offload(settings, "activations")
     tensor, context = settings.count("tensor_parallel_dim"), settings.count("context_parallel_dim")
     choices.put_layout(settings, tensor_parallel=tensor, context_parallel=context)
     settings.finish(_HARMLESS, _LABELS)
@@ -59,7 +60,8 @@ def _read_model(settings: Settings) -> None:
     *path, builder = model.text("_component_").split(".")
     prefix = re.match(r"(q?lora)_", builder)
     settings.put("method", prefix[1] if prefix else "full")
-    folder = settings.locate(settings.section("checkpointer").text("checkpoint_dir") or "\0")
+    checkpoint = settings.section("checkpointer").text("checkpoint_dir")
+    folder = settings.locate(checkpoint) if checkpoint else None
     if folder and (folder / "config.json").is_file():
         settings.put("model", str(folder))
     elif path and (size := re.search(rf"{re.escape(path[-1])}_(\d+(?:_\d+)?b|mini)", builder)):
@@ -97,13 +99,13 @@ def _read_batches(settings: Settings) -> None:
     if (tokenizer := settings.section("tokenizer")).has("max_seq_len"):
         settings.put("seq", tokenizer.count("max_seq_len"))
     else:
-        settings.found.remarks.append("The file gives no max_seq_len; set the longest sample's with --seq.")
+        settings.remark("The file gives no max_seq_len; set the longest sample's with --seq.")
     listed = isinstance(settings.get("dataset"), list)
     settings.put("packing", not listed and settings.section("dataset").flag("packed"))
 
 
 def _read_optimizer(settings: Settings) -> None:
-    """Needs method."""
+    """Call it once `method` is set."""
     optimizer = settings.section("optimizer")
     kind = optimizer.text("_component_").rpartition(".")[2].lower()
     name = _OPTIMIZERS.get(kind, kind)

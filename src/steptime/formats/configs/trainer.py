@@ -35,7 +35,7 @@ def read(settings: Settings) -> None:
     if settings.has(*_LENGTH):
         settings.put("seq", settings.count(*_LENGTH))
     else:
-        settings.found.remarks.append("The file gives no sequence length; set it with --seq.")
+        settings.remark("The file gives no sequence length; set it with --seq.")
     choices.put_attention(settings, settings.text("attn_implementation"), "attn_implementation")
     read_arguments(settings, weights or "auto", autocast(settings), checkpointing=False, loss="plain")
     if settings.number("label_smoothing_factor"):
@@ -52,7 +52,7 @@ def autocast(settings: Settings, *, bf16_by_default: bool = False) -> str | None
 def read_arguments(
     settings: Settings, weights: str, cast: str | None, *, checkpointing: bool, loss: str, batch: int = 8
 ) -> DistributedBackend:
-    """Needs method. `checkpointing`, `loss` and `batch` are the tool's defaults."""
+    """Call it once `method` is set. `checkpointing`, `loss` and `batch` are the tool's defaults."""
     choices.read_model(settings, "model_name_or_path")
     settings.put_count("batch", "per_device_train_batch_size", default=batch)
     settings.put_count("accumulation", "gradient_accumulation_steps", default=1)
@@ -70,10 +70,10 @@ def read_arguments(
     backend = read_backend(settings)
     if weights == "auto":
         weights = cast or "bf16"
-        settings.found.remarks.append("The checkpoint is taken to hold 16-bit weights; otherwise pass --precision.")
+        settings.remark("The checkpoint is taken to hold 16-bit weights; otherwise pass --precision.")
     keys = ("bf16", "fp16", "pure_bf16", "dtype", "torch_dtype", "deepspeed")
     choices.put_precision(settings, weights, cast, backend, *keys, tf32=settings.flag("tf32"))
-    if "optimizer" in settings.found.fields:
+    if "optimizer" in settings.fields:
         settings.get("optim")
     else:
         choices.read_optimizer(settings, "optim")

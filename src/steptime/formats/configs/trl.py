@@ -3,6 +3,7 @@
 import re
 
 from steptime.formats.configs import adapters, choices, effects, objectives, trainer
+from steptime.formats.configs.distributed import add_offload
 from steptime.formats.configs.effects import Label
 from steptime.formats.configs.settings import Settings
 
@@ -62,7 +63,7 @@ def read(settings: Settings) -> None:
         settings.saving("padding_free", effect=effects.FEWER_ACTIVATIONS)
     # Since 1.7 the default loss never holds all the logits. Until 1.20, naming nll asked for the plain one.
     if settings.names("loss_type") == ["nll"]:
-        settings.found.remarks.append("Before TRL 1.20, loss_type nll could hold all the logits; if so, --loss plain.")
+        settings.remark("Before TRL 1.20, loss_type nll could hold all the logits; if so, --loss plain.")
 
     cast = trainer.autocast(settings, bf16_by_default=True)
     trainer.read_arguments(settings, weights, cast, checkpointing=True, loss="chunked")
@@ -71,7 +72,7 @@ def read(settings: Settings) -> None:
     if settings.number("label_smoothing_factor"):
         settings.put("loss", "plain")
     if settings.flag("activation_offloading"):
-        choices.offload_activations(settings)
+        add_offload(settings, "activations")
     if objective == "grpo":
         objectives.read_rollouts(settings, new_tokens=512)
     settings.finish(trainer.HARMLESS + objectives.HARMLESS + _HARMLESS, _LABELS)
@@ -105,9 +106,9 @@ def _read_objective(settings: Settings) -> str:
     if preference_key and method in ("", "sft"):
         method, evidence = "dpo", f"it has {preference_key}"
     if not method:
-        settings.found.remarks.append("Assuming SFT, as nothing in the file names a trainer; if not, give --objective.")
+        settings.remark("Assuming SFT, as nothing in the file names a trainer; if not, give --objective.")
     elif method != "sft":
-        settings.found.remarks.append(f"Taken for {method.upper()} ({evidence}); if not, give --objective.")
+        settings.remark(f"Taken for {method.upper()} ({evidence}); if not, give --objective.")
     return objectives.put_objective(settings, method or "sft", evidence)
 
 

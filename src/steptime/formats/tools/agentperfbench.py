@@ -65,11 +65,7 @@ class _SplitKReduces:
         for row in table:
             with suppress(SteptimeError):
                 if _family(row) == "splitk_reduce" and not row.fault and 0 < (time_us := _time_us(row)) < 1e18:
-                    if (
-                        previous
-                        and _family(previous) == "gemm"
-                        and ("m" not in row.cells or _gemm(row) == _gemm(previous))
-                    ):
+                    if previous and _finishes(row, previous):
                         self._by_line[previous.line] = time_us
                     else:
                         apart[_gemm(row)].append(time_us)
@@ -78,6 +74,10 @@ class _SplitKReduces:
 
     def time_us(self, gemm: Row) -> float | None:
         return self._by_line.get(gemm.line) or self._by_shape.get(_gemm(gemm))
+
+
+def _finishes(reduce: Row, previous: Row) -> bool:
+    return _family(previous) == "gemm" and ("m" not in reduce.cells or _gemm(reduce) == _gemm(previous))
 
 
 def _result(row: Row, importing: Importing, reduces: _SplitKReduces, extra: list[str]) -> Result:

@@ -78,11 +78,10 @@ def _arrivals(row: Row, importing: Importing) -> str | None:
 
 
 def _spreads(row: Row) -> dict[str, int]:
-    """From each request's lengths, or else from SGLang's draw, which is even between ratio x length and length."""
+    """From each request's lengths, or else from SGLang's draw, which is uniform between ratio x length and length."""
     ratio, spreads = row.number("random_range_ratio"), {}
-    is_drawn = (row.keyword("dataset_name") or "").startswith(
-        "random"
-    ) and "total_output_tokens_retokenized" in row.cells
+    is_sglang = "total_output_tokens_retokenized" in row.cells
+    is_drawn = is_sglang and (row.keyword("dataset_name") or "").startswith("random")
     for name, side in _SIDES.items():
         if lengths := [length for length in row.numbers(f"{side}_lens") if 0 < length < 1e9]:
             spreads[f"{name}_std"] = round(pstdev(lengths))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from steptime.formats.chrome_timeline import KERNEL_CATEGORIES, OPERATOR_CATEGORIES
 from steptime.formats.importing import Importing
 from steptime.formats.launch import ProfiledLaunch, launch_result
 from steptime.formats.table import Row, Table
@@ -13,9 +14,6 @@ from steptime.spec.result import Result
 
 NAME = "PyTorch Chrome trace"
 
-# Each category as Kineto spells it now, and as it did before PyTorch 1.12.
-_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset")
-_ON_HOST = ("cpu_op", "Operator")
 _KEYS_READ = ("name", "dur", "block", "grid", "registers per thread", "registers_per_thread", "device")
 
 
@@ -38,20 +36,20 @@ def _events(table: Table) -> Iterator[Any]:
 def _launch_rows(table: Table, importing: Importing) -> Iterator[Row]:
     table.counted_in = "event"
     on_device = False
-    for number, event in _complete_events(table, _ON_DEVICE):
+    for number, event in _complete_events(table, KERNEL_CATEGORIES):
         on_device = True
         yield _row(table, number, event)
     if not on_device:
         importing.note("the trace has no kernels, so its outermost CPU operators were read")
-        outermost = _outermost(_complete_events(table, _ON_HOST))
+        outermost = _outermost(_complete_events(table, OPERATOR_CATEGORIES))
         if not outermost:
             raise SteptimeError(f"{table.path} holds no kernel or operator; record it with torch.profiler")
-        yield from (_row(table, *item) for item in _complete_events(table, _ON_HOST) if item[0] in outermost)
+        yield from (_row(table, *item) for item in _complete_events(table, OPERATOR_CATEGORIES) if item[0] in outermost)
 
 
 def _complete_events(table: Table, categories: tuple[str, ...]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, event in enumerate(_events(table), 1):
-        if isinstance(event, dict) and event.get("ph") == "X" and event.get("cat") in categories:
+        if isinstance(event, dict) and event.get("ph") == "X" and str(event.get("cat")).lower() in categories:
             yield number, event
 
 

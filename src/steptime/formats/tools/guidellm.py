@@ -55,7 +55,7 @@ def _result(importing: Importing, row: Row) -> Result:
         model=settings.object("backend").text("model") or row.object("worker").text("backend_model"),
         timestamp=_timestamp(row.number("start_time") or row.object("scheduler_metrics").number("start_time")),
         assumed={name: round(spread, 0) for name, spread in spreads.items()},
-        **_load(settings, most_in_flight=of_successful("request_concurrency").number("max")),
+        **_load(settings, peak_in_flight=of_successful("request_concurrency").number("max")),
     )
     return serve_result(test, importing)
 
@@ -67,13 +67,13 @@ def _statistics(summary: Row, unit: str) -> Statistics:
     return found | {name: summary.number(column, unit, "ms") for name, column in columns.items()}
 
 
-def _load(settings: Row, most_in_flight: float | None) -> dict[str, Any]:
+def _load(settings: Row, peak_in_flight: float | None) -> dict[str, Any]:
     strategy, profile = settings.object("strategy"), settings.object("profile")
     kind = strategy.keyword("type") or strategy.keyword("kind")
     if kind in ("synchronous", "concurrent"):
         return {"concurrency": strategy.whole("streams") or 1}
-    if kind == "throughput" and most_in_flight and 1 <= most_in_flight < 1e9:
-        return {"concurrency": round(most_in_flight), "chosen_load": "most throughput"}
+    if kind == "throughput" and peak_in_flight and 1 <= peak_in_flight < 1e9:
+        return {"concurrency": round(peak_in_flight), "chosen_load": "most throughput"}
     if kind not in ("constant", "poisson"):
         return {}
     load: dict[str, Any] = {"rate": strategy.number("rate"), "arrivals": kind}

@@ -26,7 +26,8 @@ _MODELLED = {
     "tensor_split": ("0.00", "0"),
     "fit_target": ("0",),
 }
-_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "hip": "rocm", "vulkan": "vulkan", "metal": "metal", "mtl": "metal"}
+#: Our name for each of llama-bench's backends.
+BACKENDS = {"cuda": "cuda", "rocm": "rocm", "hip": "rocm", "vulkan": "vulkan", "metal": "metal", "mtl": "metal"}
 _SIZES = {"small": "s", "medium": "m", "large": "l"}
 # GGUF holds a few values that transformers does not, such as rotary frequencies.
 _PARAMS_TOLERANCE = 2e-6
@@ -111,10 +112,10 @@ def _backend(test: Test) -> str:
     if chosen == "none":
         return "cpu"
     words = re.findall("[a-z]+", test.get("backends", "") if chosen == "auto" else chosen)
-    words += [name for name in _BACKENDS if test.get(name) == "1"]
+    words += [name for name in BACKENDS if test.get(name) == "1"]
     if unknown := {"sycl", "opencl", "cann", "musa"}.intersection(words):
         raise SteptimeError(f"the backend {unknown.pop()} is not modelled")
-    return next((_BACKENDS[word] for word in words if word in _BACKENDS), "cpu")
+    return next((BACKENDS[word] for word in words if word in BACKENDS), "cpu")
 
 
 def _hardware(importing: Importing, test: Test, backend: str) -> dict[str, object]:

@@ -58,10 +58,9 @@ def _set_up(
         return needs, assumed
     assumed["accumulation"] = max(round(samples_per_step / (batch * gpus)), 1)
     # More samples than a batch means several GPUs, accumulation or both, and the file does not say which.
-    return needs if assumed["accumulation"] in (1, importing.defaults.get("accumulation")) else [
-        *needs,
-        "gpus",
-    ], assumed
+    if assumed["accumulation"] not in (1, importing.defaults.get("accumulation")):
+        needs.append("gpus")
+    return needs, assumed
 
 
 def _resumed_unawares(log: list[Row], totals: Row) -> bool:

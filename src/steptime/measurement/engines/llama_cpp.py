@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from steptime.formats.tools.llama_bench_case import BACKENDS
 from steptime.graph.engines.llama_cpp.commands import bench_flags
 from steptime.graph.engines.llama_cpp.settings import USUAL_UBATCH
 from steptime.measurement.engines.runner import GenerationRunner
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 PROGRAM_VARIABLE = "STEPTIME_LLAMA_BENCH"
 # llama-bench's own number of repetitions, which a short --max-time lowers.
 _REPETITIONS, _SHORT_TIME_S = 5, 5
-_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "vulkan": "vulkan", "metal": "metal", "mtl": "metal"}
 _DEVICE_LINE = re.compile(r"^\s*(([A-Za-z]+)\d*): (.+) \((\d+) MiB, \d+ MiB free\)", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate|unable to allocate|OutOfDeviceMemory", re.IGNORECASE)
 _START_TIMEOUT_S = 120
@@ -49,13 +49,13 @@ def program() -> str:
 
 def listed_gpus() -> list[BenchGpu]:
     return [
-        BenchGpu(label, _BACKENDS[kind.lower()], name, int(mib))
+        BenchGpu(label, BACKENDS[kind.lower()], name, int(mib))
         for label, kind, name, mib in _DEVICE_LINE.findall(_output_of(program(), "--list-devices"))
-        if kind.lower() in _BACKENDS
+        if kind.lower() in BACKENDS
     ]
 
 
-def usual_threads() -> int:
+def default_threads() -> int:
     found = re.search(r"--threads.*\(default: (\d+)\)", _output_of(program(), "--help"))
     return int(found[1]) if found else os.cpu_count() or 1
 

@@ -15,9 +15,9 @@ ROUTES: tuple[Route, ...] = ("completions", "chat/completions")
 _HEADER_SAFE = re.compile(r"[!-~]+")
 # OpenAI and its imitators quote both ends of a wrong key, with stars between.
 _MASKED_KEY = re.compile(r"\S*\*{3,}\S*")
-_MOST_CHARACTERS = 200
+_MAX_CHARACTERS = 200
 # A shorter value in a query, such as a version's number, is no secret, and hiding it would garble messages.
-_LEAST_SECRET_CHARACTERS = 8
+_MIN_SECRET_CHARACTERS = 8
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Address:
         """A server's or a library's words as one short line, without the secrets that they may repeat."""
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "[hidden]")
-        words = (word[:_MOST_CHARACTERS] for word in text.split()[:_MOST_CHARACTERS])
-        return _MASKED_KEY.sub("[hidden]", " ".join(words))[:_MOST_CHARACTERS]
+        words = (word[:_MAX_CHARACTERS] for word in text.split()[:_MAX_CHARACTERS])
+        return _MASKED_KEY.sub("[hidden]", " ".join(words))[:_MAX_CHARACTERS]
 
 
 def parse_address(url: str, api_key: str | None) -> Address:
@@ -57,7 +57,7 @@ def parse_address(url: str, api_key: str | None) -> Address:
     elif not re.search(r"/v\d\w*(/|$)", path):
         path += "/v1"
 
-    secrets = [value for _, value in parse_qsl(parts.query) if len(value) >= _LEAST_SECRET_CHARACTERS]
+    secrets = [value for _, value in parse_qsl(parts.query) if len(value) >= _MIN_SECRET_CHARACTERS]
     headers = {}
     if key := (api_key or "").strip().removeprefix("Bearer "):
         if not _HEADER_SAFE.fullmatch(key):

@@ -74,9 +74,9 @@ async def connect(
         long = await _probe(session, endpoint, words)
         if not long.prompt_tokens or long.prompt_tokens <= short.prompt_tokens:
             return endpoint
-        tokens_a_word = (long.prompt_tokens - short.prompt_tokens) / (words - _SHORT_WORDS)
-        added_tokens = short.prompt_tokens - tokens_a_word * _SHORT_WORDS
-        return replace(endpoint, tokenizing=Tokenizing(added_tokens, tokens_a_word))
+        tokens_per_word = (long.prompt_tokens - short.prompt_tokens) / (words - _SHORT_WORDS)
+        added_tokens = short.prompt_tokens - tokens_per_word * _SHORT_WORDS
+        return replace(endpoint, tokenizing=Tokenizing(added_tokens, tokens_per_word))
 
 
 async def _listed(session: aiohttp.ClientSession, address: Address, timeout_s: float) -> list[ServedModel]:

@@ -40,10 +40,8 @@ def load_result(case: Serve, endpoint: Endpoint, load: Load, run: LoadRun) -> Re
     result = Result(case, "measured", tags=tags)
     if faults:
         causes = "; ".join(f"{fault} ({count:,})" for fault, count in faults.most_common(3))
-        result.status, result.message = (
-            "failed",
-            f"{faults.total():,} of {len(run.requests):,} requests failed: {causes}",
-        )
+        result.status = "failed"
+        result.message = f"{faults.total():,} of {len(run.requests):,} requests failed: {causes}"
     if done:
         result.metrics = _metrics(case, done, run.duration_s)
         tags["mean_new_tokens"] = round(fmean(request.new_tokens for request in done), 1)

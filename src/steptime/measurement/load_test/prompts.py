@@ -28,7 +28,7 @@ class Tokenizing(NamedTuple):
 
     #: Of the chat template, or the one that starts a text.
     added_tokens: float = 0
-    tokens_a_word: float = 1
+    tokens_per_word: float = 1
 
 
 class PromptWriter:
@@ -52,7 +52,7 @@ class PromptWriter:
         return " ".join(words[:length])
 
     def _words(self, tokens: int) -> int:
-        return round((tokens - self._tokenizing.added_tokens) / self._tokenizing.tokens_a_word)
+        return round((tokens - self._tokenizing.added_tokens) / self._tokenizing.tokens_per_word)
 
     def _named(self, name: object) -> random.Random:
         return random.Random(f"{self._salt} {name}")

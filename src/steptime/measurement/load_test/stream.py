@@ -10,8 +10,8 @@ import aiohttp
 
 from steptime.measurement.load_test.address import Address
 
-_MOST_ERROR_BYTES = 2**16
-_MOST_LINE_BYTES = 2**24
+_MAX_ERROR_BYTES = 2**16
+_MAX_LINE_BYTES = 2**24
 _TEXT_KEYS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 # TCP tries a connection again after a second, so a wait this long means that the server did not accept the first try.
 _UNACCEPTED_S = 0.5
@@ -65,8 +65,10 @@ class TimedRequest:
         if not line.startswith((b"data:", b"error:")):
             return
         name, _, data = line.partition(b":")
-        if (data := data.strip()) in (b"[DONE]", b""):
-            self.is_done |= bool(data)
+        data = data.strip()
+        if data == b"[DONE]":
+            self.is_done = True
+        if data in (b"[DONE]", b""):
             return
         event = json.loads(data.decode(errors="replace"))
         if name == b"error" or event.get("error") or event.get("object") == "error":
@@ -137,8 +139,8 @@ async def _receive(reply: aiohttp.ClientResponse, request: TimedRequest) -> None
         *lines, unfinished = (unfinished + data).split(b"\n")
         for line in lines:
             request.take(line, now_s)
-        if len(unfinished) > _MOST_LINE_BYTES:
-            raise ValueError(f"the stream holds a line of over {_MOST_LINE_BYTES // 2**20} MiB")
+        if len(unfinished) > _MAX_LINE_BYTES:
+            raise ValueError(f"the stream holds a line of over {_MAX_LINE_BYTES // 2**20} MiB")
     request.take(unfinished, perf_counter())
     if not (request.first_choice_s or request.is_done):
         raise ValueError(f"the answer is {reply.content_type} with no streamed tokens")
@@ -151,7 +153,7 @@ async def _receive(reply: aiohttp.ClientResponse, request: TimedRequest) -> None
 async def _refusal(reply: aiohttp.ClientResponse) -> str:
     if location := reply.headers.get("Location"):
         return f"redirected to {location}; give that as the url"
-    text = (await reply.content.read(_MOST_ERROR_BYTES)).decode(errors="replace")
+    text = (await reply.content.read(_MAX_ERROR_BYTES)).decode(errors="replace")
     try:
         return _error_text(json.loads(text))
     except ValueError:

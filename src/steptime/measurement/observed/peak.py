@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from steptime.measurement.memory import CpuTensorPeak
+from steptime.measurement.optimizers import state_tensors
 
 
 class PeakMemory:
@@ -26,8 +27,7 @@ class PeakMemory:
         if self._device_type == "cuda":
             self._before = torch.cuda.max_memory_allocated()
         elif self._device_type == "cpu" and untimed and not torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
-            state = (value for values in self._optimizer.state.values() for value in values.values())
-            self._on_cpu = CpuTensorPeak(filter(torch.is_tensor, (*self._model.parameters(), *state)))
+            self._on_cpu = CpuTensorPeak([*self._model.parameters(), *state_tensors(self._optimizer)])
 
     def end(self) -> None:
         if self._device_type == "cuda" and (peak := torch.cuda.max_memory_allocated()) > self._before:

@@ -6,21 +6,20 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from accelerate.state import AcceleratorState
 
 from steptime.formats.configs import choices, trainer
-from steptime.formats.configs.distributed import DistributedBackend, read_backend
+from steptime.formats.configs.distributed import DistributedBackend, add_offload, read_backend
 from steptime.formats.configs.settings import Settings
 from steptime.measurement.environment import hardware_at_hand
 from steptime.measurement.observed.trl import read_trl
+from steptime.spec.dtypes import TORCH_DTYPE_NAMES
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models import catalogue
 from steptime.spec.models.load import architecture_from_config, load_architecture
 from steptime.spec.paths import home
 from steptime.spec.whole_file import write_whole
 
-_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _PEFT_EXTRAS = ("use_dora", "modules_to_save", "target_parameters", "layers_to_transform", "rank_pattern")
 
 
@@ -43,7 +42,7 @@ def describe_setup(args: Any, model: Any, optimizer: Any, model_name: str | None
     hardware = hardware_at_hand()
     settings.put("engine_version", hardware.versions.get("transformers"))
     read_trl(settings, args, hardware.versions.get("trl"))
-    fields = settings.found.fields | {"device": hardware.name, "host": hardware.host, "gpus": args.world_size}
+    fields = settings.fields | {"device": hardware.name, "host": hardware.host, "gpus": args.world_size}
     fields["nodes"] = max(1, args.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)))
     if args.n_gpu > 1 or len({weight.device for weight in model.parameters()}) > 1:
         settings.unmodelled("several devices in one process")
@@ -113,9 +112,10 @@ def _read_method(settings: Settings, model: Any) -> None:
 
 
 def _read_precision(settings: Settings, args: Any, model: Any, backend: DistributedBackend) -> None:
-    method = settings.found.fields["method"]
-    cast = {"bf16": "bf16", "fp16": "fp16"}.get(str(AcceleratorState().mixed_precision))
-    weights = _DTYPES[model.get_input_embeddings().weight.dtype]
+    method = settings.fields["method"]
+    mixed = str(AcceleratorState().mixed_precision)
+    cast = mixed if mixed in ("bf16", "fp16") else None
+    weights = TORCH_DTYPE_NAMES[str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")]
     if method == "qlora" and cast:
         # peft's preparation upcasts the embeddings, which the method already implies.
         weights = cast
@@ -152,7 +152,7 @@ def _read_kernels(settings: Settings, args: Any, model: Any) -> None:
     trainer.read_loss(arguments, "chunked" if chunked else "plain")
     choices.read_checkpointing_options(arguments, "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
     if arguments.enabled("activation_offloading"):
-        choices.offload_activations(arguments)
+        add_offload(arguments, "activations")
     if any(name.startswith(("liger_kernel.transformers.model", "cut_cross_entropy")) for name in patchers):
         settings.put("loss", "fused")
     if any(name.startswith("unsloth") for name in patchers):

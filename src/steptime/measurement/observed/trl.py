@@ -5,7 +5,7 @@ from typing import Any
 from steptime.formats.configs.settings import Settings
 from steptime.graph.engines.base import is_older
 
-# The others' batches are not all of their work, and a callback sees too little to describe the rest.
+# TRL's other trainers also do work outside their batches, such as generating, which a callback cannot describe.
 _OBJECTIVES = {"SFTConfig": "sft", "DPOConfig": "dpo"}
 
 
@@ -17,7 +17,7 @@ def read_trl(settings: Settings, args: Any, version: str | None) -> None:
     if config not in _OBJECTIVES:
         settings.unmodelled(f"TRL's {config.removesuffix('Config')} trainer")
         return
-    fields = settings.found.fields
+    fields = settings.fields
     fields |= {"engine": "trl", "engine_version": version, "objective": _OBJECTIVES[config]}
     # Left out, it would take this engine's default, which is on.
     fields.setdefault("checkpointing", False)

@@ -73,7 +73,7 @@ def _answer(request: Request, seat: Seat) -> Response:
         return explain(error)
 
 
-def tells_of_no_memory(text: str) -> bool:
+def is_out_of_memory(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
 
 
@@ -85,7 +85,7 @@ def explain(error: BaseException) -> Response:
     # torch.compile wraps what a kernel raised.
     while cause:
         said = " ".join(str(cause).split())
-        if isinstance(cause, MemoryError) or tells_of_no_memory(said):
+        if isinstance(cause, MemoryError) or is_out_of_memory(said):
             return Response("oom", said[:_MAX_MESSAGE] or "out of memory")
         cause = cause.__cause__ or cause.__context__
     return Response("error", f"{type(error).__name__}: {text[:_MAX_MESSAGE]} (STEPTIME_DEBUG=1 shows the traceback)")

@@ -57,7 +57,7 @@ class _Rank:
             return Response("error", "the case was killed, perhaps by the system for lack of memory")
         said = last_line(self.log.read_text(errors="replace"))[:200]
         # bitsandbytes prints a CUDA error and exits, instead of raising.
-        if child.tells_of_no_memory(said):
+        if child.is_out_of_memory(said):
             return Response("oom", said)
         return Response("error", f"the case crashed ({how})" + (f": {said}" if said else ""))
 

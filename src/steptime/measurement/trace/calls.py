@@ -127,7 +127,7 @@ def _matmul(a: _Input | None, b: _Input | None) -> Call:
 
 def _attention(tensors: list[_Input], backward: bool) -> Call:
     # The backward pass takes the output's gradient first.
-    operands = tensors[backward:][:3]
+    operands = tensors[1:4] if backward else tensors[:3]
     if [len(tensor.dims) for tensor in operands] != [4, 4, 4]:
         return Call("attention")
     (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _), (*_, v_dim) = (tensor.dims for tensor in operands)

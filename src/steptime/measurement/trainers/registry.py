@@ -24,15 +24,13 @@ def needs_other_engine(case: Train) -> bool:
     return is_missing or not all(_runs(runner, name, value) for name, value in asked)
 
 
-def unrun_settings(case: Train) -> Iterator[str]:
+def unsupported_settings(case: Train) -> Iterator[str]:
     """A refusal for each setting that the case's engine would otherwise ignore."""
     runner = TRAINERS[case.engine]
     for name, value in case.effective().items():
         if _runs(runner, name, value):
             continue
-        fixes = [
-            f"use {either(list(map(cell_text, runner.choices[name])))}" if name in runner.choices else "leave it out"
-        ]
+        fixes = [f"use {either(map(cell_text, runner.choices[name]))}" if name in runner.choices else "leave it out"]
         fixes += [f"use engine {engine}" for engine, other in TRAINERS.items() if _runs(other, name, value)]
         yield f"{name} {cell_text(value)} is not measured with engine {case.engine}; {', or '.join(fixes)}"
 

@@ -15,7 +15,7 @@ from steptime.spec.case import Train
 
 _END = "<end>"
 # The model keeps its own vocabulary. Samples use only the start of it, since a whole one takes seconds to build.
-_MOST_WORDS = 8192
+_MAX_WORDS = 8192
 # TRL's num_generations.
 _USUAL_GROUP = 8
 Examples = list[dict[str, Any]]
@@ -23,7 +23,7 @@ Examples = list[dict[str, Any]]
 
 def number_tokenizer(vocab: int) -> Any:
     """Each token is written as its own id."""
-    words = {_END: 0} | {str(token): token for token in range(1, min(vocab, _MOST_WORDS))}
+    words = {_END: 0} | {str(token): token for token in range(1, min(vocab, _MAX_WORDS))}
     tokenizer = Tokenizer(WordLevel(words, unk_token=_END))
     tokenizer.pre_tokenizer = WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, padding_side="left")

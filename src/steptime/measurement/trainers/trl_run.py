@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from steptime.measurement import ranks
 from steptime.measurement.environment import synchronize, torch_device
 from steptime.measurement.memory import CpuTensorPeak
-from steptime.measurement.optimizers import local
+from steptime.measurement.optimizers import local, state_tensors
 from steptime.measurement.timer import Rule, Timing, collecting
 from steptime.measurement.train import attention_backend
 from steptime.measurement.trainers.loop_run import diverged, training_result
@@ -104,9 +104,8 @@ class _StepTimer(TrainerCallback):  # type: ignore[misc]
 def resident_tensors(trainer: Any) -> list[torch.Tensor]:
     """What a trainer keeps between steps."""
     held = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
-    state = [value for values in trainer.optimizer.state.values() for value in values.values()]
     weights = [tensor for model in held for tensor in (*model.parameters(), *model.buffers())]
-    return [*weights, *filter(torch.is_tensor, state)]
+    return [*weights, *state_tensors(trainer.optimizer)]
 
 
 def _when_idle() -> float:
