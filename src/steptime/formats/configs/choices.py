@@ -33,7 +33,8 @@ def read_model(settings: Settings, key: str) -> None:
         # A bare name such as gpt2 must not pick up a folder of that name far above the config.
         beside = settings.path.parent / model
         located = settings.locate(model) if "/" in model or model.endswith(".json") else None
-        settings.put("model", str(located or (beside if beside.is_dir() else model)))
+        is_beside = settings.found.reads_files and beside.is_dir()
+        settings.put("model", str(located or (beside if is_beside else model)))
 
 
 def read_optimizer(settings: Settings, key: str, default: str = "adamw_torch_fused") -> None:

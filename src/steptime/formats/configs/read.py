@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steptime.formats.configs import axolotl, llamafactory, llamafactory_v1, swift, torchtune, trainer, trl
 from steptime.formats.configs.effects import Effect
-from steptime.formats.configs.settings import Settings, load_mapping
+from steptime.formats.configs.settings import Findings, Settings, load_mapping, parse_mapping
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.paths import user_path
 
@@ -63,7 +63,16 @@ def read_training_config(path: Path | str) -> TrainingConfig:
     """`path` may start with a tool's name and a colon, as in trl:sft.yaml, where the keys leave the tool in doubt."""
     prefix, colon, rest = str(path).partition(":")
     named, path = (prefix, Path(rest)) if colon and prefix in TOOLS else (None, Path(path))
-    settings = Settings(load_mapping(user_path(path)), user_path(path))
+    return _read(Settings(load_mapping(user_path(path)), user_path(path)), path, named)
+
+
+def read_training_bytes(raw: bytes, name: str, tool: str | None = None) -> TrainingConfig:
+    """Opens no file: settings that the config keeps in another one count as unmodelled. `tool` is one of `TOOLS`."""
+    path = Path(name)
+    return _read(Settings(parse_mapping(raw, path), path, Findings(reads_files=False)), path, tool)
+
+
+def _read(settings: Settings, path: Path, named: str | None) -> TrainingConfig:
     tool = named or _recognise(settings)
     reader, found = TOOLS[tool], settings.found
     settings.put("engine", reader.ENGINE)

@@ -51,6 +51,8 @@ class Findings:
     targets_follow_model: bool = False
     #: Every row is padded to the cap, however short its sample.
     pads_to_cap: bool = False
+    #: False for a config that came as bytes, whose paths mean nothing here and are never opened.
+    reads_files: bool = True
 
 
 class Settings:
@@ -122,6 +124,9 @@ class Settings:
         value, path = self.get(*keys), self.path
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = _parse(value, path)
+        elif isinstance(value, str) and _is_set(value) and not self.found.reads_files:
+            self.unmodelled(keys[0], f"in {value}, which was not opened")
+            value = {}
         elif isinstance(value, str) and _is_set(value):
             located = self.locate(value)
             if located is None:
@@ -136,6 +141,8 @@ class Settings:
 
     def locate(self, name: str) -> Path | None:
         """The tools resolve paths from where they are launched, which is often a folder above the config."""
+        if not self.found.reads_files:
+            return None
         folders = (Path(), *self.path.absolute().parents)
         try:
             return next((path for folder in folders if (path := folder / Path(name).expanduser()).exists()), None)
@@ -195,25 +202,32 @@ class Settings:
 
 def load_mapping(path: Path) -> dict[Any, Any]:
     """The top-level mapping of a YAML or JSON file."""
-    pickled = SteptimeError(
-        f"{path} is a pickle, which could run code, so it is never opened; "
-        "give the YAML or JSON config, or save `args.to_json_string()` from your training script"
-    )
     if path.suffix.lower() in _PICKLE_SUFFIXES:
-        raise pickled
+        raise _pickled(path)
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            return parse_mapping(file.read(MAX_BYTES + 1), path)
     except OSError as error:
         raise SteptimeError(f"cannot read the config {path}: {error.strerror}") from None
+
+
+def parse_mapping(raw: bytes, path: Path) -> dict[Any, Any]:
+    """The same for a file's bytes. `path` only names it."""
     if raw.startswith((b"PK\x03\x04", b"\x80")):
-        raise pickled
+        raise _pickled(path)
     if len(raw) > MAX_BYTES:
         raise SteptimeError(f"{path} is over 1 MiB, too large for a training config")
     values = _parse(decode_text(raw, path), path)
     if not isinstance(values, dict) or not values:
         raise SteptimeError(f"{path} holds no settings; give a YAML or JSON training config")
     return values
+
+
+def _pickled(path: Path) -> SteptimeError:
+    return SteptimeError(
+        f"{path} is a pickle, which could run code, so it is never opened; "
+        "give the YAML or JSON config, or save `args.to_json_string()` from your training script"
+    )
 
 
 def _parse(text: str, path: Path) -> Any:
