@@ -168,8 +168,8 @@ class StepRecorder:
             raise SteptimeError("the code ran nothing on the device; call a model, or move tensors with .to('cuda')")
         if self._guessed_shapes:
             self.warn(
-                f"Shapes depend on the weights in {_first_few(self._guessed_shapes)}. Choices such as experts are taken to"
-                " be even, and other masks to select everything."
+                f"Shapes depend on the weights in {_first_few(self._guessed_shapes)}. Choices such as experts are"
+                " taken to be even, and other masks to select everything."
             )
         if self._guessed_reads:
             self.warn(
