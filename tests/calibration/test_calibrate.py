@@ -108,7 +108,7 @@ def test_rows_that_are_no_evidence_are_counted_by_reason(measured):
 
 def test_a_fresh_profile_uses_nothing_shipped(measured, tmp_path):
     calibrate(measured(GEMMS), output=tmp_path / "p.toml", fresh=True)
-    assert predict(GEMMS[0].replace(device="b200"), profile=tmp_path / "p.toml").basis.startswith("Datasheet only")
+    assert "(datasheet only)" in predict(GEMMS[0].replace(device="b200"), profile=tmp_path / "p.toml").basis
 
 
 def test_calibrations_with_no_output_add_up_and_serve_by_default(cli, measured, table, tmp_path):

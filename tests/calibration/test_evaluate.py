@@ -38,7 +38,8 @@ def test_a_profile_is_scored_beside_a_roofline(cli, measured, table):
     assert cli("evaluate --rows --format json", table(rows)).json[0]["error"] == pytest.approx(-0.75, abs=0.02)
     shown = cli("evaluate", table(rows)).out
     assert "may have been fitted" in shown
-    assert "m=1 n=16384 k=8192" in " ".join(shown.split())
+    assert "m 1, n 16,384, k 8,192" in shown
+    assert shown.startswith("Mean error")
 
 
 @pytest.mark.parametrize(("field", "complaint"), [("devise", "Did you mean device"), ("device", "the same device")])

@@ -9,10 +9,12 @@ LORA = "predict train llama-3.1-8b --device h100-sxm --method lora"
 def test_an_answer_shows_figures_memory_and_every_default(cli):
     outcome = cli(f"{LORA} --tokens 2e9 --price 2.50")
     assert outcome.status == 0
-    for text in ("8.03B", "Step time", "Tokens/s", "MFU", "Cost", "Fits:", "weights", "activations", "Rests on"):
+    for text in ("8.03B", "Step time", "Tokens/s", "MFU", "Cost", "Fits:", "weights", "activations", "Evidence"):
         assert text in outcome.out
-    for default in ("batch=1", "seq=2048", "precision=bf16", "optimizer=adamw-fused", "lora_rank=16"):
-        assert default in outcome.out
+    assert "LoRA, rank 16, bf16, batch 1, 2,048 tokens a sequence" in " ".join(outcome.out.split())
+    explained = cli(f"{LORA} --explain").out
+    for default in ("--batch 1", "--seq 2048", "--precision bf16", "--optimizer adamw-fused", "--lora-dropout 0"):
+        assert default in explained
     assert all(len(line) <= 80 and line == line.rstrip() for line in outcome.out.splitlines())
 
 
@@ -28,7 +30,7 @@ def test_not_fitting_is_an_answer_with_remedies(cli):
 
 
 def test_hypothetical_times_are_bracketed_in_a_sweep(cli):
-    fitting, too_large = cli(f"{LORA} --batch 1,64").out.split("\n\n")[1].splitlines()[1:]
+    fitting, too_large = cli(f"{LORA} --batch 1,64").out.split("\n\n")[1].splitlines()[-2:]
     assert "(" not in fitting
     assert "(" in too_large
 
@@ -79,7 +81,7 @@ def test_an_operator_has_a_time_and_rates(cli):
         ("predict train gpt2 --device l4 --price nan", "price"),
         ("predict train gpt2 --device v100-pcie-32gb", "no bf16 arithmetic; use precision fp16"),
         ("predict train gpt2 --device t4 --precision fp16 --attention flash", "use attention sdpa"),
-        ("predict train gpt2 --device l4 --prompt 5", "prompt is a field of generate"),
+        ("predict train gpt2 --device l4 --prompt 5", "prompt is a field of `steptime predict generate`"),
         ("predict train gpt2 --device l4 --method dpo", "DPO is an objective"),
         ("predict train gpt2 --device l4 --method grpo", "GRPO is an objective"),
         ("predict train gpt2 --device l4 --gpus 12 --nodes 5", "split evenly"),
@@ -137,7 +139,8 @@ def test_its_own_output_predicts_the_same_again(cli, tmp_path):
 def test_predicting_loads_no_heavy_library():
     script = (
         "import sys; from steptime.cli.main import run; run(sys.argv[1:]);"
-        "sys.exit(' '.join({'torch', 'scipy', 'huggingface_hub', 'transformers', 'yaml'} & set(sys.modules)) or 0)"
+        "sys.exit(' '.join({'torch', 'rich', 'pandas', 'scipy', 'huggingface_hub', 'transformers', 'yaml'}"
+        " & set(sys.modules)) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script, *LORA.split()], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -145,8 +148,9 @@ def test_predicting_loads_no_heavy_library():
 
 def test_a_wide_sweep_drops_columns_before_it_folds_cells(cli):
     out = cli("predict generate llama-3.1-8b,qwen3-32b --device h100-sxm,b200 --batch 1,64 --price 2").out
-    assert len(out.split("\n\n")[1].splitlines()) == 1 + 8
-    assert "No room for total, mfu" in out
+    assert len([line for line in out.splitlines() if line.endswith("yes")]) == 8
+    assert max(map(len, out.splitlines())) <= 80
+    assert "No room for total, MFU" in out
 
 
 def test_absurd_sizes_are_answered_without_overflow(cli):

@@ -62,7 +62,7 @@ def test_a_trace_and_its_launch_line_on_a_small_card(cli, tmp_path):
     command = "plan serve llama-3.1-8b --device l4 --gpus 1 --quantization none --max-tpot-p99 150ms"
     outcome = cli(command, "--trace", str(tmp_path / "day.csv"))
     assert outcome.status == 0
-    for words in ("replicas of 1 x l4", "an hour", "a million new tokens", "p99 tpot", "--max-model-len", "--trace"):
+    for words in ("replicas of 1 x l4", "an hour", "A million new tokens", "p99 TPOT", "--max-model-len", "--trace"):
         assert words in " ".join(outcome.out.split())
 
 

@@ -188,7 +188,7 @@ def test_durations(text, expected):
         ("--price 2,5", "cannot be '2,5'"),
         ("--price none.toml", "cannot read"),
         ("--device t4 --price 1", "no bf16"),
-        ("--prompt 5", "a field of generate"),
+        ("--prompt 5", "a field of `steptime plan generate`"),
     ],
 )
 def test_bad_input_gets_one_line(cli, flags, complaint):

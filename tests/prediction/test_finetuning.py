@@ -213,7 +213,7 @@ def test_an_answer_for_no_engine_shows_what_the_tools_need(cli):
         words in bare for words in ("bare transformers loop", "--engine trl", "--engine axolotl", "--engine unsloth")
     )
     assert "bare" not in named
-    assert all(words in named for words in ("memory", "fits", "unsloth: accumulation=2"))
+    assert all(words in " ".join(named.split()) for words in ("memory", "fits", "unsloth uses", "accumulation 2"))
 
 
 def test_trl_pads_for_cudnn_and_leaves_the_padding_out_of_its_loss():

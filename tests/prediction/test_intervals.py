@@ -50,7 +50,7 @@ def test_a_blank_or_unknown_host_takes_its_engines_blind_errors_for_each_metric(
 
 
 def test_the_basis_is_one_sentence_that_names_what_no_run_had(answer):
-    start = "Typically 12% off on 100 public vllm generation runs that the fit never saw"
+    start = "Typically 12% off in blind tests on 100 public vllm generation runs"
     assert answer(CASE).basis == f"{start}."
     wider = answer(CASE.replace(gpus=8, precision="fp8"))
     assert wider.basis == f"{start}; the interval is wider because none had this precision or GPU count."

@@ -121,8 +121,8 @@ def test_an_unmeasured_device_borrows_from_its_generation():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"host": "elsewhere"}, "never saw"),
-        ({"device": "h100-sxm"}, "the nearest check"),
+        ({"host": "elsewhere"}, "blind tests"),
+        ({"device": "h100-sxm"}, "none had this device"),
         ({"model": "llama-3.1-8b"}, "model"),
         ({"model": "deepseek-v2-lite"}, "kind of layer"),
         ({"precision": "amp-bf16"}, "precision"),
@@ -146,6 +146,6 @@ def test_the_first_token_is_less_sure_than_the_total_that_was_measured():
 
 def test_the_basis_says_where_the_constants_came_from():
     cases = [TRAIN.replace(device=name) for name in ("a100-sxm-80gb", "h100-sxm", "h100-pcie", "mi300x")]
-    starts = ["Fitted to", "Kernels were measured on this", "Kernels were measured on a related", "Datasheet only"]
-    assert [predict(case).basis[: len(start)] for case, start in zip(cases, starts, strict=True)] == starts
+    phrases = ["held-out runs", "(only its kernels were measured)", "(scaled from h100-sxm)", "(datasheet only)"]
+    assert all(phrase in predict(case).basis for case, phrase in zip(cases, phrases, strict=True))
     assert width(cases[3]) > width(cases[1])

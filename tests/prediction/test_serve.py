@@ -255,7 +255,7 @@ def test_pricing_the_typical_steps_again_stands_for_a_new_simulation(load):
 
 
 def test_the_command_shows_the_tails_and_sweeps(cli):
-    alone = cli("predict serve qwen3-8b --device h100-sxm --rate 5 --requests 100 --price 2")
+    alone = cli("predict serve qwen3-8b --device h100-sxm --rate 5 --requests 100 --price 2 --explain")
     assert alone.status == 0
     assert all(words in alone.out for words in ("99th percentile", "Requests/s", "A million tokens", "max_batch 1,024"))
     swept = cli("predict serve qwen3-8b --device h100-sxm --concurrency 1,4 --format json")

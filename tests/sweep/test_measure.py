@@ -55,9 +55,9 @@ def test_mfu_counts_the_flops_that_prediction_does(calibrated, llama):
 @pytest.mark.parametrize(
     ("words", "columns"),
     [
-        ("train --seq 16", "measured predicted error mfu memory"),
+        ("train --seq 16", "measured predicted error MFU memory"),
         ("train --seq 16 --method full,lora --batch 1,2", "method batch step predicted error tokens/s memory"),
-        ("generate --prompt 8 --new-tokens 3 --batch 1,2", "ttft tpot predicted"),
+        ("generate --prompt 8 --new-tokens 3 --batch 1,2", "TTFT TPOT predicted"),
     ],
 )
 def test_tables_set_measured_beside_predicted(cli, calibrated, llama, words, columns):

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from steptime.graph.engines import generate_engine, train_engine
 from steptime.measurement.environment import Hardware
 from steptime.measurement.support import refusals
+from steptime.planning.plan import Detail
+from steptime.reporting.settings import as_typed
 from steptime.spec.case import Case, Generate, Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError, flag
 from steptime.spec.models.load import load_architecture
-from steptime.spec.result import cell_text
 from steptime.spec.serve import Serve
 
 # These size or label the job, and change nothing about a step.
@@ -33,7 +34,9 @@ def confirmation(case: Case) -> tuple[list[str], list[str]]:
 
 
 def _for_server(case: Generate) -> tuple[list[str], list[str]]:
-    commands, remarks = [], [f"`steptime measure` does not run {case.engine}, so its own benchmark is the real check."]
+    unmeasured = Detail(f"`steptime measure` does not run {case.engine}, so its own benchmark is the real check.")
+    commands: list[str] = []
+    remarks: list[str] = [unmeasured]
     if words := generate_engine(case.engine).benchmark_command(case):
         commands.append(shlex.join(words))
     if not _refusal(stand_in := case.replace(engine="transformers")):
@@ -62,5 +65,5 @@ def measure_line(case: Train | Generate | Serve, options: Mapping[str, object]) 
     """The `steptime measure` command for the case's kind and model, with `options` as flags."""
     words = ["steptime", "measure", case.kind, f"./{case.model}" if case.model.startswith("-") else case.model]
     for name, value in options.items():
-        words += [flag(name), cell_text(value)]
+        words += [flag(name), as_typed(value)]
     return shlex.join(words)

@@ -9,7 +9,7 @@ from steptime.measurement.support import check_workload, require_measure_extra
 from steptime.measurement.timer import DEFAULT_RULE, check_seconds
 from steptime.prediction.profile import load_profile
 from steptime.reporting.measured import progress_line
-from steptime.reporting.results import split_fields
+from steptime.reporting.settings import split_fields
 from steptime.reporting.units import duration
 from steptime.spec.case import BaseCase, Case, Generate, Op, Train
 from steptime.spec.errors import SteptimeError

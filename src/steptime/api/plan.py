@@ -17,6 +17,7 @@ from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, expand
 from steptime.spec.paths import PathLike
+from steptime.spec.validation import plan_commands
 
 
 def plan(
@@ -53,7 +54,8 @@ def plan(
     if any(other.is_local != planner.is_local for other in others):
         raise SteptimeError(f"engine {GGUF_ENGINE} and GGUF files are planned apart from the others; make two plans")
     if stray := [name for name, value in options.items() if value is not None and name not in planner.options]:
-        raise SteptimeError(f"{stray[0]} does not apply to {planner.subject}; remove it")
+        commands = "`steptime plan serve`" if planner.is_local and stray[0] == "rate" else plan_commands(stray[0])
+        raise SteptimeError(f"{stray[0]} does not apply to {planner.subject}; remove it, or see {commands}")
     devices = [str(device) for device in choices("device", merged["device"])] if "device" in merged else None
     price = workload.price if price is None and not isinstance(workload, Config) else price
     shared = PlanRequest(

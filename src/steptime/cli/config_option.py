@@ -1,5 +1,7 @@
 """The --from-config flag, which predict, measure and plan share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,11 +22,20 @@ ConfigOption = Annotated[
 ]
 
 
-def read_and_report(path: Path) -> "Config":
-    """Read a training config, and tell the user how it was read."""
+@contextmanager
+def reported_after(path: Path) -> Iterator["Config"]:
+    """Read a training config. How it was read is told at the end, so that the answer comes first."""
     from steptime.api.from_config import read_config
 
     config = read_config(path)
-    for note in config.notes():
-        say(note)
-    return config
+    try:
+        yield config
+    finally:
+        for note in config.notes():
+            say(note)
+
+
+def read_and_report(path: Path) -> "Config":
+    """For a slow command, which tells at once how the config was read."""
+    with reported_after(path) as config:
+        return config

@@ -10,9 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from steptime.cli.options import drop_untyped_fields, examples, fill_bare_flags, flag, say
-from steptime.spec.case import CASE_TYPES
-from steptime.spec.errors import SteptimeError, either, suggest
+from steptime.cli.options import drop_untyped_fields, examples, fill_bare_flags, say
+from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.version import __version__
 
 # Each is a module of this package with a Typer named `app`, imported only when it is needed.
@@ -90,7 +89,9 @@ def run(args: list[str]) -> int:
         _say_notes(error)
         return BAD_INPUT
     except typer.TyperException as error:
-        say(f"error: {_usage_message(error)}")
+        from steptime.cli.usage import usage_message
+
+        say(f"error: {usage_message(error)}")
         return BAD_INPUT
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
@@ -106,21 +107,6 @@ def run(args: list[str]) -> int:
         _say_notes(error)
         return BAD_INPUT
     return status if isinstance(status, int) else 0
-
-
-def _usage_message(error: typer.TyperException) -> str:
-    """Click's own message, unless the unknown flag is a field that this command does not take."""
-    name = getattr(error, "option_name", "").lstrip("-").replace("-", "_")
-    if name == "model":
-        return "this command has no --model; where it takes a model, write it as the first argument"
-    if (
-        kinds := [kind for kind in ("train", "generate", "serve", "op") if name in CASE_TYPES[kind].model_fields]
-    ) and name != "kind":
-        if "_" in getattr(error, "option_name", ""):
-            return f"flags use hyphens; write {flag(name)}"
-        command = getattr(getattr(error, "ctx", None), "command_path", "this command")
-        return f"{flag(name)} is a field of {either(kinds)}, not of `{command}`; remove it"
-    return str(getattr(error, "format_message", error.__str__)())
 
 
 def _say_notes(error: BaseException) -> None:

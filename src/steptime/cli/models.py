@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from steptime.cli.options import FormatOption, ProfileOption, case_flags, examples, new_app, say, warn
-from steptime.reporting.tables import Format, write_rows
+from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.spec.case import Generate
 from steptime.spec.errors import SteptimeError
 
 app = new_app()
+_AS_PLANNED = "Each is as `steptime plan generate MODEL --engine llama.cpp` would choose. Speeds are predictions."
 
 
 @app.command(
@@ -47,7 +48,7 @@ def models(
 def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | None, format: Format) -> None:
     from steptime.api.runnable import runnable_models
     from steptime.planning.local import assumed_sizes
-    from steptime.reporting.local import write_runnable_models
+    from steptime.reporting.local import runnable_view
     from steptime.spec.device import device_of
     from steptime.spec.device_warnings import device_warnings
 
@@ -55,13 +56,17 @@ def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | Non
         raise SteptimeError("to list what a machine can run, give --device, and any models as arguments")
     others = {name: value for name, value in fields.items() if name != "device"}
     results = runnable_models(fields["device"], *names, profile=profile, **others)
-    write_runnable_models(results, format)
+    if format.is_for_programs:
+        write_rows([result.row() for result in results], format)
     if not results:
         say(f"None of the models fits {fields['device']}.")
         return
     asked = results[0].case.replace(**{"max_len": None, "ram_gb": None} | fields)
     assert isinstance(asked, Generate)
-    say("With llama.cpp, as `steptime plan generate MODEL --engine llama.cpp` would choose. Speeds are predictions.")
-    for note in assumed_sizes(asked):
-        say(note)
+    notes = [_AS_PLANNED, *assumed_sizes(asked)]
+    if format.is_for_programs:
+        for note in notes:
+            say(note)
+    else:
+        write_view(runnable_view(results, notes), format)
     warn(device_warnings(asked, device_of(asked)))

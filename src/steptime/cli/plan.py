@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steptime.cli.config_option import ConfigOption, read_and_report
+from steptime.cli.config_option import ConfigOption, reported_after
 from steptime.cli.options import (
     FormatOption,
     ModelArgument,
@@ -33,6 +33,7 @@ PriceOption = Annotated[
     str | None,
     typer.Option("--price", metavar="PRICE", help="Dollars a GPU-hour: 2.5, l40s:0.9+h100-sxm:2.5, or a .toml file."),
 ]
+ExplainOption = Annotated[bool, typer.Option("--explain", help="Show every assumption, and each choice's evidence.")]
 
 
 def _limit(help: str, metavar: str) -> Any:
@@ -57,6 +58,7 @@ def train(
     budget: Annotated[float | None, _limit("The most that the job may cost.", "DOLLARS")] = None,
     global_batch: Annotated[str | None, _limit("Sequences in one optimizer step, over all GPUs.", "N")] = None,
     price: PriceOption = None,
+    explain: ExplainOption = False,
     profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -64,15 +66,15 @@ def train(
 
     A list of models, lengths or job sizes gets a plan for each.
     """
-    workload: Train | Config
+    limits = {"deadline": deadline, "budget": budget, "global_batch": global_batch}
+    arguments = {"model": model, "price": price, "profile": profile, **limits, **fields}
     if from_config:
-        workload = read_and_report(from_config)
+        with reported_after(from_config) as config:
+            _answer(config, format, explain, **arguments)
     elif model:
-        workload = Train(model=model)
+        _answer(Train(model=model), format, explain, **arguments)
     else:
         raise SteptimeError("give a MODEL, or a training config with --from-config")
-    limits = {"deadline": deadline, "budget": budget, "global_batch": global_batch}
-    _answer(workload, format, model=model, price=price, profile=profile, **limits, **fields)
 
 
 @app.command(epilog=examples(_GENERATE_EXAMPLE, "plan generate llama-3.1-70b --quantization none --max-tpot 30ms"))
@@ -85,6 +87,7 @@ def generate(
     max_tpot: Annotated[str | None, _limit("The longest mean time for each later token, such as 40ms.", "TIME")] = None,
     budget: Annotated[float | None, _limit("For an hour at --rate, or else for a million tokens.", "DOLLARS")] = None,
     price: PriceOption = None,
+    explain: ExplainOption = False,
     profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -94,7 +97,7 @@ def generate(
     what to leave with the CPU, on the --device that you have.
     """
     limits = {"rate": rate, "max_ttft": max_ttft, "max_tpot": max_tpot, "budget": budget}
-    _answer(Generate(model=model), format, model=model, price=price, profile=profile, **limits, **fields)
+    _answer(Generate(model=model), format, explain, model=model, price=price, profile=profile, **limits, **fields)
 
 
 @app.command(epilog=examples(_SERVE_EXAMPLE, "plan serve deepseek-v3 --trace yesterday.jsonl --max-ttft-p99 2s"))
@@ -108,6 +111,7 @@ def serve(
     max_tpot_p99: Annotated[str | None, _limit("The same time a token, for 99 requests in 100.", "TIME")] = None,
     budget: Annotated[float | None, _limit("The most that an hour may cost.", "DOLLARS")] = None,
     price: PriceOption = None,
+    explain: ExplainOption = False,
     profile: ProfileOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -116,13 +120,23 @@ def serve(
     Give the load as --rate, --concurrency or --trace. A list of models, loads or lengths gets a plan for each.
     """
     limits = {"max_ttft": max_ttft, "max_tpot": max_tpot, "max_ttft_p99": max_ttft_p99, "max_tpot_p99": max_tpot_p99}
-    _answer(Serve(model=model), format, model=model, budget=budget, price=price, profile=profile, **limits, **fields)
+    _answer(
+        Serve(model=model),
+        format,
+        explain,
+        model=model,
+        budget=budget,
+        price=price,
+        profile=profile,
+        **limits,
+        **fields,
+    )
 
 
-def _answer(workload: "Train | Generate | Serve | Config", format: Format, **arguments: Any) -> None:
+def _answer(workload: "Train | Generate | Serve | Config", format: Format, explain: bool, **arguments: Any) -> None:
     from steptime.api.plan import plan
     from steptime.reporting.plan import write_plan
 
     found = plan(workload, **arguments)
-    write_plan(found, format)
+    write_plan(found, format, in_full=explain)
     warn(warning for each in found.workloads if each.best for warning in each.best.warnings)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from steptime.cli import predict_script
-from steptime.cli.config_option import ConfigOption, read_and_report
+from steptime.cli.config_option import ConfigOption, reported_after
 from steptime.cli.devices import with_local_gpu
 from steptime.cli.options import (
     FormatOption,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 app = new_app("Predict time, memory and cost, with no GPU, weights or network.")
 app.info.epilog = examples("predict train llama-3.1-8b --device h100-sxm --method lora", "predict cases runs.csv")
 
-ExplainOption = Annotated[bool, typer.Option("--explain", help="Show where the time goes, and what bounds each part.")]
+ExplainOption = Annotated[bool, typer.Option("--explain", help="Show every assumption, and where the time goes.")]
 
 
 @app.command(
@@ -55,8 +55,8 @@ def train(
     if from_config is None:
         _answer(expand(kind="train", model=model, **with_local_gpu(fields)), explain, profile, format)
         return
-    config = read_and_report(from_config)
-    _answer(config.cases(model=model, **with_local_gpu(fields)), explain, profile, format, config)
+    with reported_after(from_config) as config:
+        _answer(config.cases(model=model, **with_local_gpu(fields)), explain, profile, format, config)
 
 
 @app.command(
@@ -140,6 +140,7 @@ def _answer(
 ) -> None:
     from steptime.api import predict as api
     from steptime.reporting.prediction import write_answers
+    from steptime.reporting.results import labelled_warnings
     from steptime.spec.device import device_of
 
     results = api.predict_cases(cases, profile)
@@ -151,16 +152,18 @@ def _answer(
     alone = len(results) == 1 and format is Format.TABLE
     explanations = [api.explain(case, profile) for case in cases] if explain or alone else []
     remedies = api.remedies(cases[0], profile) if len(results) == 1 and results[0].fits is False else []
-    write_answers(results, format, explanations, remedies, breakdown=explain)
-    if isinstance(asked := cases[0], Train) and "engine" not in asked.model_fields_set and format is Format.TABLE:
-        _point_to_engines(asked, results, profile)
-    warn(warning for result in results for warning in result.warnings)
+    others = _under_other_engines(cases[0], results, profile) if format is Format.TABLE else None
+    write_answers(results, format, explanations, remedies, breakdown=explain, other_engines=others)
+    every_warning = (warning for result in results for warning in result.warnings)
+    warn(every_warning if format.is_for_programs else labelled_warnings(results))
 
 
-def _point_to_engines(asked: Train, results: Sequence["Result"], profile: Path | None) -> None:
+def _under_other_engines(asked: Case, results: Sequence["Result"], profile: Path | None) -> list["Result"] | None:
+    """None unless this is training with no engine named. A sweep has too many jobs to repeat."""
+    if not isinstance(asked, Train) or "engine" in asked.model_fields_set:
+        return None
     from steptime.api.trainers import under_popular_tools
-    from steptime.reporting.prediction import write_other_engines
 
     answered = results[0].case
     assert isinstance(answered, Train)
-    write_other_engines(under_popular_tools(answered, asked, profile) if len(results) == 1 else [])
+    return under_popular_tools(answered, asked, profile) if len(results) == 1 else []

@@ -8,6 +8,12 @@ from steptime.planning.limits import Limits
 from steptime.spec.result import Cell, Result
 
 
+class Detail(str):
+    """A note on method that cannot change the verdict, so that a brief answer may leave it out."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Plan:
     """The set-ups worth having for a workload, or for each of several."""

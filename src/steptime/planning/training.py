@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import product
 
 from steptime.planning.frontier import Search
-from steptime.planning.plan import Plan
+from steptime.planning.plan import Detail, Plan
 from steptime.planning.request import PlanRequest, listed
 from steptime.planning.space import can_be_built, given_size_cap, searched_fields, sizes_of, starting_cases
 from steptime.planning.training_grid import (
@@ -85,7 +85,7 @@ def _assumptions(request: PlanRequest) -> Iterator[str]:
     elif request.global_batch is None:
         yield f"Each step gathers at least {DEFAULT_GLOBAL_BATCH} sequences; set your own with --global-batch."
     if "lora" in choices("method", fields.get("method")) and not {"autocast", "precision"} & fields.keys():
-        yield "Adapters multiply in fp32; add --autocast if you train with Trainer's bf16=True."
+        yield Detail("Adapters multiply in fp32; add --autocast if you train with Trainer's bf16=True.")
 
 
 def _size_cap(request: PlanRequest, plan: Plan, most_gpus: int) -> str:

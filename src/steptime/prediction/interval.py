@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steptime.prediction.basis import basis_of
 from steptime.prediction.constants import DECLARED, Constants
 from steptime.prediction.cost.common import Array
 from steptime.prediction.cost.table import SLOWDOWN
@@ -41,8 +42,6 @@ _HOST_SPREADS = 1.3
 _HOST_PART_OF_ENGINE = 0.5
 # These scale every kernel. The width for another host covers them, which saves pricing the kernels again.
 _KERNEL_SCALES = (SLOWDOWN, "step_clock")
-_LABELS = {"blocks": "kind of layer", "family": "model family", "gpus": "GPU count", "nodes": "node count"}
-_LABELS |= {"params": "model size", "tokens": "length", "bytes": "size", "op": "operator"}
 
 
 class HostRange(NamedTuple):
@@ -90,7 +89,7 @@ def uncertainties(profile: Profile, jobs: Sequence[Prepared], timeline: Timed | 
             )
             nearest = precedents[settings] = precedent(profile, situation)
         novelties = nearest.novelties | extrapolation(nearest.ranges, sizes)
-        basis = _basis(nearest.summary, tuple(novelties))
+        basis = basis_of(nearest.summary, tuple(novelties), nearest.device_note)
         found.append(Uncertainty(basis, case.kind, nearest.widths, hypot(*novelties.values()), whole_time, first_token))
     return found
 
@@ -136,13 +135,3 @@ def _usual_fast_and_slow(profile: Profile, device: Device, host: str | None) -> 
             fast[name] = min(usual[name] / slowing, constant.maximum)
             slow[name] = constant.prior if constant.quirk else min(usual[name] * slowing, constant.maximum)
     return usual, fast, slow
-
-
-@lru_cache(maxsize=4096)
-def _basis(summary: str, novelties: tuple[str, ...]) -> str:
-    # The summary already says when the runs are another device's or host's.
-    labels = [_LABELS.get(name, name.replace("_", " ")) for name in novelties if name not in ("device", "host")]
-    if not labels:
-        return f"{summary}."
-    listed = " or ".join(filter(None, (", ".join(labels[:-1]), labels[-1])))
-    return f"{summary}; the interval is wider because none had this {listed}."

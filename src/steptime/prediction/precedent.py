@@ -42,11 +42,8 @@ _PRIOR_BLIND_WIDTH, _PRIOR_BLIND_SOURCES = 0.25, 0.5
 WHOLE_TIME = "time"
 
 _NOUNS = {"train": "training", "generate": "generation", "serve": "serving", "gemm": "GEMM"}
-_KERNELS = {
-    "here": "Kernels were measured on this device",
-    "relative": "Kernels were measured on a related device ({})",
-    "datasheet": "Datasheet only for this device",
-}
+#: What stands in for runs on a device, by where its kernels were measured.
+_DEVICE_NOTES = {"here": "only its kernels were measured", "relative": "scaled from {}", "datasheet": "datasheet only"}
 
 
 class Situation(NamedTuple):
@@ -69,6 +66,8 @@ class Precedent(NamedTuple):
     ranges: Ranges
     #: The start of a sentence on the measurements.
     summary: str
+    #: Where the device is among the novelties, what stands in for it.
+    device_note: str = ""
 
 
 @lru_cache(maxsize=4096)
@@ -89,8 +88,10 @@ def precedent(profile: Profile, case: Situation) -> Precedent:
     if others := [item for item in others if _runs_ggml(item.engine) == _runs_ggml(case.engine)]:
         return _from_evidence(profile, case, others)
     width = hypot(_NO_EVIDENCE[case.device.type], _odd_host_width(profile, case))
-    _, kernels = _kernel_source(profile, case, [])
-    return Precedent({WHOLE_TIME: width}, {}, {}, f"{kernels}, and no {_noun(case)} run was measured")
+    _, note = _kernel_source(profile, case, [])
+    return Precedent(
+        {WHOLE_TIME: width}, {}, {}, f"No {_noun(case)} run was measured on this device ({note}) or any like it"
+    )
 
 
 def extrapolation(ranges: Ranges, sizes: dict[str, float]) -> dict[str, float]:
@@ -121,7 +122,7 @@ def _comparable(profile: Profile, device: Device, **keys: str) -> list[Evidence]
 
 
 def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> Precedent:
-    where, kernels = _kernel_source(profile, case, items)
+    where, note = _kernel_source(profile, case, items)
     host = profile.host_for(case.device, case.host)
 
     def novelties(item: Evidence) -> dict[str, float]:
@@ -152,13 +153,13 @@ def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> 
         widths = {metric: hypot(width, added) for metric, width in widths.items()}
     runs = _runs(item.rows, _noun(case))
     if item.device != case.device.name:
-        summary = f"{kernels}, and the nearest check is {runs} on {item.device}"
+        summary = f"Fitted to {runs} on {item.device}"
     elif item.host != host:
-        summary = f"Fitted to {runs} on this device in another host"
+        summary = f"Fitted to {runs} on {item.device} in another host"
     else:
         place = "" if item.host == UNNAMED_HOST else f" in host {item.host}"
-        summary = f"Fitted to {runs} on this device{place}, with {item.error:.0%} error on held-out runs"
-    return Precedent(widths, new, item.ranges, summary)
+        summary = f"Fitted to {runs} on {item.device}{place}, with {item.error:.0%} error on held-out runs"
+    return Precedent(widths, new, item.ranges, summary, note)
 
 
 def _blind_errors(profile: Profile, case: Situation) -> list[BlindErrors]:
@@ -190,16 +191,14 @@ def _from_blind_errors(profile: Profile, case: Situation, records: list[BlindErr
     runs = _runs(
         sum(item.rows for item in records), f"public {case.engine} {_noun(case)}" if same_engine else _noun(case)
     )
-    summary = f"typically {median(item.error for item in records):.0%} off on {runs} that the fit never saw"
-    if case.device.name in seen.get("device", ()):
-        summary = summary[0].upper() + summary[1:]
-    else:
-        where, kernels = _kernel_source(profile, case, [])
+    summary = f"Typically {median(item.error for item in records):.0%} off in blind tests on {runs}"
+    note = ""
+    if case.device.name not in seen.get("device", ()):
+        where, note = _kernel_source(profile, case, [])
         new = {"device": _OTHER_DEVICE_BLIND[where]} | new
-        summary = f"{kernels}, and predictions were {summary}"
     metrics = {metric for item in records for metric in item.deciles}
     widths = {metric: blind_width(_nearest_sources(records, case, metric), metric) for metric in metrics}
-    return Precedent(widths, new, ranges, summary)
+    return Precedent(widths, new, ranges, summary, note)
 
 
 def _nearest_sources(records: list[BlindErrors], case: Situation, metric: str) -> list[BlindErrors]:
@@ -250,8 +249,8 @@ def _kernel_source(profile: Profile, case: Situation, nearby: list[Evidence]) ->
         measured += profile.evidence(workload="gemm" if case.engine else case.workload, device=name)
         if any(precision.endswith(matmul) for item in measured for precision in item.seen.get("precision", ())):
             where = "here" if name == case.device.name else "relative"
-            return where, _KERNELS[where].format(name)
-    return "datasheet", _KERNELS["datasheet"]
+            return where, _DEVICE_NOTES[where].format(name)
+    return "datasheet", _DEVICE_NOTES["datasheet"]
 
 
 def _noun(case: Situation) -> str:

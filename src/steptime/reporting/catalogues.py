@@ -3,33 +3,39 @@
 import re
 from collections.abc import Sequence
 
-from steptime.reporting.tables import Format, Row, write_rows
+from steptime.reporting.tables import Format, write_rows
 from steptime.reporting.units import count, size
+from steptime.reporting.view import Grid, Row
 from steptime.spec.device import Device
 
-_FOR_SCRIPTS = (Format.CSV, Format.JSON)
 # Up to this many devices are shown in the order in which they were asked for.
 _FEW = 10
 
 
 def write_models(rows: Sequence[Row], format: Format) -> None:
-    write_rows(rows if format in _FOR_SCRIPTS else [_model_row(row) for row in rows], format)
+    write_rows(rows if format.is_for_programs else model_table(rows).rows, format)
 
 
 def write_devices(devices: Sequence[Device], format: Format) -> None:
-    if format not in _FOR_SCRIPTS:
-        # Each vendor's devices together, and m2-8c before m2-10c.
-        ordered = sorted(devices, key=_listing_order) if len(devices) > _FEW else devices
-        write_rows([_device_row(device) for device in ordered], format)
-        return
-    write_rows([_device_record(device) for device in devices], format)
+    rows = [device_record(device) for device in devices] if format.is_for_programs else device_table(devices).rows
+    write_rows(rows, format)
+
+
+def model_table(rows: Sequence[Row]) -> Grid:
+    return Grid([_model_row(row) for row in rows])
+
+
+def device_table(devices: Sequence[Device]) -> Grid:
+    # Each vendor's devices together, and m2-8c before m2-10c.
+    ordered = sorted(devices, key=_listing_order) if len(devices) > _FEW else devices
+    return Grid([_device_row(device) for device in ordered])
 
 
 def _listing_order(device: Device) -> tuple[str, str]:
     return device.vendor or "other", re.sub(r"\d+", lambda number: number[0].zfill(6), device.name)
 
 
-def _device_record(device: Device) -> Row:
+def device_record(device: Device) -> Row:
     return device.model_dump(exclude={"version"}) | {
         "driver_names": "+".join(device.driver_names),
         "other_sizes": "+".join(f"{size.memory_gb:g}" for size in device.other_sizes),

@@ -6,20 +6,17 @@ from collections.abc import Callable, Sequence
 from math import log
 from statistics import median_high
 
-from rich.table import Table
-from rich.text import Text
-
-from steptime.reporting.results import heading
-from steptime.reporting.tables import Format, console, write_rows
-from steptime.reporting.text import markdown_text, printable
-from steptime.reporting.units import quantity
+from steptime.reporting.tables import Format, write_rows, write_view
+from steptime.reporting.text import markdown_text
+from steptime.reporting.units import heading, quantity
+from steptime.reporting.view import Block, Grid, Headline, Notes, Row, Sentences, Tone
 from steptime.tracking.comparison import Change, Comparison
 from steptime.tracking.directions import is_memory
 
 #: GitHub refuses a comment over 65,536 characters. The rest is left for whoever posts it.
 MARKDOWN_BYTES = 65_000
 _ORDER = ("failed", "slower", "faster", "missing", "new", "inconclusive", "same")
-_STYLES = {"failed": "bold red", "slower": "red", "faster": "green", "missing": "yellow"}
+_TONES: dict[str, Tone] = {"slower": "bad", "more memory": "bad", "faster": "good", "less memory": "good"}
 _NOTABLE = ("failed", "slower", "faster")
 _SHORT_LIST = 12
 _MAX_TEXT = 200
@@ -27,14 +24,14 @@ _MAX_REMARKS = 10
 
 
 def write_comparison(comparison: Comparison, format: Format, *, every: bool, warn: Callable[[str], None]) -> None:
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         for line in (*_differences(comparison), *comparison.notes):
             warn(line)
         write_rows(comparison.rows(), format)
     elif format is Format.MARKDOWN:
         sys.stdout.write(comparison_markdown(comparison))
     else:
-        _print(comparison, every)
+        write_view(comparison_view(comparison, every=every), format)
 
 
 def comparison_markdown(comparison: Comparison) -> str:
@@ -60,39 +57,29 @@ def comparison_markdown(comparison: Comparison) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _print(comparison: Comparison, every: bool) -> None:
-    out, changes = console(), _ranked(comparison.changes)
-    for line in _differences(comparison):
-        out.print(Text(printable(line), style="yellow"))
-    out.print(Text(printable(_verdict(changes)), style="bold red" if comparison.regressed else "bold"))
-    out.print(Text(printable(_subject(comparison)), style="dim"))
+def comparison_view(comparison: Comparison, *, every: bool) -> list[Block]:
+    """Unless `every`, a long comparison lists only its failures and real changes."""
+    changes = _ranked(comparison.changes)
     listed = changes if every or len(changes) <= _SHORT_LIST else list(filter(_is_notable, changes))
-    if measured := [change for change in listed if not _is_in_words(change)]:
-        out.print()
-        out.print(_terminal_table(measured))
-    if statuses := [change for change in listed if _is_in_words(change)]:
-        out.print()
-    for change in statuses:
-        what = printable(f"{change.name}: {change.note}" if change.note else change.name)
-        out.print(Text.assemble((change.verdict, _STYLES.get(change.verdict, "")), " ", what))
+    tone: Tone = "bad" if comparison.regressed else "good" if _is_settled(changes) else "plain"
+    in_words = [
+        f"{change.verdict} {change.name}{f': {change.note}' if change.note else ''}"
+        for change in filter(_is_in_words, listed)
+    ]
     remarks = _remarks(comparison)
     if len(listed) < len(changes):
         remarks.append(f"--all lists the other {len(changes) - len(listed):,}.")
-    if remarks:
-        out.print(Text("\n" + "\n".join(map(printable, remarks)), style="dim"))
+    return [
+        Headline(_verdict(changes), tone, [*_differences(comparison), _subject(comparison)]),
+        Grid([_row(change) for change in listed if not _is_in_words(change)], tones=_TONES),
+        Sentences(in_words),
+        Notes(remarks),
+    ]
 
 
-def _terminal_table(changes: Sequence[Change]) -> Table:
-    """Only the names fold, so that no figure is broken over lines."""
-    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold", collapse_padding=True)
-    table.add_column("case", overflow="fold", ratio=1)
-    for column in ("base", "new", "ratio", "90%"):
-        table.add_column(column, justify="right", no_wrap=True)
-    table.add_column("verdict", no_wrap=True)
-    for change in changes:
-        name = Text.assemble(printable(change.name), (f" {printable(heading(change.metric))}", "dim"))
-        table.add_row(name, *map(Text, _figures(change)), Text(_word(change), style=_STYLES.get(change.verdict, "")))
-    return table
+def _row(change: Change) -> Row:
+    figures = dict(zip(("base", "new", "ratio", "90% range"), _figures(change), strict=True))
+    return {"case": f"{change.name} {heading(change.metric)}", **figures, "verdict": _word(change)}
 
 
 def _markdown_table(changes: Sequence[Change], room: int) -> str:

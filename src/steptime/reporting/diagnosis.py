@@ -1,61 +1,67 @@
-"""A diagnosis: measured beside predicted, the causes, and the changes."""
+"""A diagnosis: the main cause and the best change, then measured beside predicted, every cause and every change."""
 
 from steptime.diagnosis.findings import Advice, Cause, Diagnosis
-from steptime.reporting.tables import Format, Row, console, write_rows
-from steptime.reporting.text import markdown_text, printable
-from steptime.reporting.units import duration
+from steptime.reporting.tables import Format, write_rows, write_view
+from steptime.reporting.units import duration, ranged
+from steptime.reporting.view import Block, Grid, Headline, Notes, Row
 
 
 def write_diagnosis(diagnosis: Diagnosis, format: Format) -> None:
-    if format in (Format.CSV, Format.JSON):
-        write_rows(_flat_rows(diagnosis), format)
-        return
-    _say(diagnosis.subject, format)
-    _table(_time_rows(diagnosis), format)
-    causes = [_cause_row(cause, diagnosis) for cause in diagnosis.causes]
+    if format.is_for_programs:
+        write_rows(diagnosis_rows(diagnosis), format)
+    else:
+        write_view(diagnosis_view(diagnosis), format)
+
+
+def diagnosis_view(diagnosis: Diagnosis) -> list[Block]:
+    causes = list(diagnosis.causes)
     if diagnosis.unexplained_ms:
-        beyond = Cause("unexplained", diagnosis.unexplained_ms, "The step is slower than the prediction's interval.")
-        causes.append(_cause_row(beyond, diagnosis))
-    if causes:
-        _table(causes, format)
-    else:
-        _say("\nNo cause of slowness stands out.", format)
-    _table(
-        [
-            {"Change": change.setting, "speed-up": f"{change.speedup:.2f}x", "note": change.caveat}
-            for change in diagnosis.changes
-        ],
-        format,
-    )
-    for note in diagnosis.notes:
-        _say(f"\n{note}", format)
+        causes.append(
+            Cause("unexplained", diagnosis.unexplained_ms, "The step is slower than the prediction's interval.")
+        )
+    cause_rows: list[Row] = [
+        {"Cause": cause.name, "lost": _ms(cause.lost_ms), "share": _share(cause, diagnosis), "evidence": cause.evidence}
+        for cause in causes
+    ]
+    change_rows: list[Row] = [
+        {"Change": change.setting, "speed-up": f"{change.speedup:.2f}x", "note": change.caveat}
+        for change in diagnosis.changes
+    ]
+    tables = map(_table, (_time_rows(diagnosis), cause_rows, change_rows))
+    return [_headline(diagnosis, causes), *tables, Notes(diagnosis.notes)]
 
 
-def _say(text: str, format: Format) -> None:
-    line = text.lstrip("\n")
-    if line != text:
-        print()
-    if format is Format.MARKDOWN:
-        print(markdown_text(line))
-    else:
-        console().print(printable(line))
+def _headline(diagnosis: Diagnosis, causes: list[Cause]) -> Headline:
+    remarks = [
+        f"The best change is {best.setting}, for {best.speedup:.2f}x the speed." for best in diagnosis.changes[:1]
+    ]
+    remarks.append(f"This is {diagnosis.subject}.")
+    step = _ms(diagnosis.measured_ms)
+    if not causes:
+        return Headline(f"No cause of slowness stands out, at {step} a step.", "plain", remarks)
+    main = max(causes, key=lambda cause: cause.lost_ms)
+    lost = f"{_ms(main.lost_ms)} of each step's {step} ({_share(main, diagnosis)})"
+    if main in diagnosis.causes:
+        return Headline(f"The main cause of slowness is {main.name}: {lost}.", "bad", remarks)
+    return Headline(f"Slower than predicted, with no cause found for {lost}.", "bad", remarks)
 
 
-def _table(rows: list[Row], format: Format) -> None:
-    if rows:
-        print()
-        write_rows(rows, format, [column for column in rows[0] if any(row[column] for row in rows)])
+def _table(rows: list[Row]) -> Grid:
+    return Grid(rows, [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)])
 
 
 def _ms(time_ms: float) -> str:
     return duration(time_ms / 1e3)
 
 
+def _share(cause: Cause, diagnosis: Diagnosis) -> str:
+    return f"{cause.lost_ms / diagnosis.measured_ms:.0%}"
+
+
 def _time_rows(diagnosis: Diagnosis) -> list[Row]:
     predicted, whole_ms = "", diagnosis.measured_ms
     if result := diagnosis.predicted:
-        low, high = result.interval("step_ms") or (0, 0)
-        predicted = f"{_ms(result.metrics['step_ms'])} ({_ms(low)} to {_ms(high)})"
+        predicted = f"{_ms(result.metrics['step_ms'])} ({ranged('step_ms', result.interval('step_ms') or (0, 0))})"
     parts = {name: time_ms for name, time_ms in diagnosis.parts.items() if time_ms}
     # The prediction is of the step itself, where that was timed apart.
     compared = "step" if "step" in parts else "in all"
@@ -71,12 +77,7 @@ def _time_rows(diagnosis: Diagnosis) -> list[Row]:
     ]
 
 
-def _cause_row(cause: Cause, diagnosis: Diagnosis) -> Row:
-    share = f"{cause.lost_ms / diagnosis.measured_ms:.0%}"
-    return {"Cause": cause.name, "lost": _ms(cause.lost_ms), "share": share, "evidence": cause.evidence}
-
-
-def _flat_rows(diagnosis: Diagnosis) -> list[Row]:
+def diagnosis_rows(diagnosis: Diagnosis) -> list[Row]:
     """One for each cause and its change, the largest cause first; then changes that need no cause. At least one."""
     metrics = diagnosis.predicted.metrics if diagnosis.predicted else {}
     shared: Row = {

@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from steptime.formats.contract import export_row
-from steptime.reporting.results import write_results
-from steptime.reporting.tables import Format, write_rows
+from steptime.reporting.results import results_view
+from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 from steptime.spec.whole_file import open_whole
@@ -36,4 +36,4 @@ def _print(results: Sequence[Result], format: Format) -> None:
     if format is Format.JSON or (format is Format.CSV and results):
         write_rows([export_row(result) for result in results], format)
     elif results:
-        write_results(results, format)
+        write_view(results_view(results, in_full=True), format)

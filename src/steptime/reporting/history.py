@@ -5,13 +5,10 @@ from itertools import groupby
 from math import ceil, log
 from statistics import median
 
-from rich.console import Console
-from rich.text import Text
-
-from steptime.reporting.results import heading
-from steptime.reporting.tables import Format, Row, console, write_rows
-from steptime.reporting.text import printable
-from steptime.reporting.units import quantity
+from steptime.reporting.tables import Format, write_rows
+from steptime.reporting.terminal import Terminal
+from steptime.reporting.units import heading, quantity
+from steptime.reporting.view import Row, Tone
 from steptime.tracking.git import short_commit
 from steptime.tracking.history import Series, Step
 
@@ -23,14 +20,14 @@ _MAX_WIDTH = 60
 
 
 def write_history(found: Sequence[Series], format: Format) -> None:
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         write_rows([row for series in found for row in series.rows()], format)
     elif format is Format.MARKDOWN:
-        write_rows([_markdown_row(series) for series in found], format)
+        write_rows([series_row(series) for series in found], format)
     else:
-        out = console()
+        out = Terminal()
         for index, (name, group) in enumerate(groupby(found, key=lambda series: series.name)):
-            out.print(Text("\n" * bool(index) + printable(name), style="bold"))
+            out.write(("\n" if index else "") + out.styled(name, bold=True))
             _print_case(out, list(group))
 
 
@@ -51,30 +48,29 @@ def step_text(series: Series, step: Step) -> str:
     )
 
 
-def _print_case(out: Console, group: Sequence[Series]) -> None:
+def _print_case(out: Terminal, group: Sequence[Series]) -> None:
     indent = max(len(heading(series.metric)) for series in group) + 4
     width = min(max(out.width - indent - 24, 10), _MAX_WIDTH)
-    bars = _PLAIN_BARS if out.options.ascii_only else _BARS
+    bars = _BARS if out.is_unicode else _PLAIN_BARS
     for series in group:
         values = [point.value for point in series.points]
         line = sparkline(values, width, bars)
         latest = f"{quantity(series.metric, values[-1])} at {short_commit(series.points[-1].commit)}"
-        label = printable(f"  {heading(series.metric)}".ljust(indent))
-        out.print(Text.assemble(label, (line, "cyan"), "  ", printable(latest)))
+        label = f"  {heading(series.metric)}".ljust(indent)
+        out.write(f"{out.styled(label)}{out.styled(line, 'accent')}  {out.styled(latest)}")
         if not series.steps:
             continue
-        marks = {step.position // ceil(len(values) / width): _style(step) for step in series.steps}
-        cells = (("^", marks[column]) if column in marks else " " for column in range(max(marks) + 1))
-        out.print(Text.assemble(" " * indent, *cells))
+        marks = {step.position // ceil(len(values) / width): out.styled("^", _tone(step)) for step in series.steps}
+        out.write(" " * indent + "".join(marks.get(column, " ") for column in range(max(marks) + 1)))
         for step in series.steps:
-            out.print(Text(" " * indent + printable(step_text(series, step)), style=_style(step)))
+            out.write(" " * indent + out.styled(step_text(series, step), _tone(step)))
 
 
-def _style(step: Step) -> str:
-    return "red" if step.worse else "green"
+def _tone(step: Step) -> Tone:
+    return "bad" if step.worse else "good"
 
 
-def _markdown_row(series: Series) -> Row:
+def series_row(series: Series) -> Row:
     return {
         "case": series.name,
         "metric": heading(series.metric),

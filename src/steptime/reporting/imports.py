@@ -6,7 +6,8 @@ from pathlib import Path
 
 from steptime.formats.importing import Skipped
 from steptime.formats.read import Imported
-from steptime.reporting.tables import Row
+from steptime.reporting.units import counted
+from steptime.reporting.view import Row
 
 _MAX_REASONS, _MAX_PLACES = 20, 10
 
@@ -23,7 +24,7 @@ def import_row(path: Path, imported: Imported) -> Row:
 
 
 def import_sentence(path: Path, imported: Imported) -> str:
-    parts = [f"read {_counted(imported.rows, 'row')}", f"stored {_counted(imported.stored, 'result')}"]
+    parts = [f"read {counted(imported.rows, 'row')}", f"stored {counted(imported.stored, 'result')}"]
     if imported.stored and imported.run not in (None, path.name):
         parts[-1] += f" as run {imported.run}"
     if imported.already_stored:
@@ -44,8 +45,4 @@ def skipped_lines(skipped: Sequence[Skipped]) -> Iterator[str]:
         more = f" and {len(rows) - _MAX_PLACES:,} more" if len(rows) > _MAX_PLACES else ""
         yield f"skipped {rows[0].counted_in}{'s' * (len(rows) > 1)} {places}{more}: {reason}"
     if rest := sum(len(rows) for _, rows in groups[_MAX_REASONS:]):
-        yield f"skipped {_counted(rest, 'more row')}, the first at {groups[_MAX_REASONS][1][0]}"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+        yield f"skipped {counted(rest, 'more row')}, the first at {groups[_MAX_REASONS][1][0]}"

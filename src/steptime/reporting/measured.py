@@ -1,15 +1,12 @@
 """Shows measurements beside their predictions."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.text import Text
-
-from steptime.reporting.results import describe, heading, split_fields
-from steptime.reporting.tables import Format, console, markdown_table, narrowed, terminal_table, write_rows
-from steptime.reporting.text import markdown_text, printable
-from steptime.reporting.units import duration, quantity
+from steptime.reporting.settings import as_pairs, in_brief, split_fields, subject
+from steptime.reporting.tables import Format, write_rows, write_view
+from steptime.reporting.units import duration, heading, quantity
+from steptime.reporting.view import Block, Grid, Headline, Notes
 from steptime.spec.result import Cell, Result
 
 # The first of these that a result holds is set beside its prediction.
@@ -22,44 +19,26 @@ _DETAILS = (
     *("time_us", "step_ms", "ttft_ms", "tpot_ms", "total_ms", *_OTHERS),
     *("reserved_memory_bytes", "compile_ms", "energy_j", "params"),
 )
-_HEADINGS = {
-    "roofline_share": "roofline",
-    "reserved_memory_bytes": "reserved",
-    "compile_ms": "compiling",
-    "energy_j": "energy (J)",
-    "perplexity_change": "change",
-    "gbps": "GB/s",
-    "gflops": "GFLOP/s",
-}
 # With more varying fields than this, they share one column.
 _MAX_FIELD_COLUMNS = 4
 # What a narrow terminal loses first. CSV and JSON hold everything.
-_DISPENSABLE = ("sd", "compiling", "GFLOP/s", "hours", "mfu", "GB/s", "tokens/s")
+_DISPENSABLE = ("sd", "compiling", "GFLOP/s", "job time", "MFU", "GB/s", "tokens/s")
 
 
 def write_measured(results: Sequence[Result], format: Format) -> None:
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         write_rows([result.row() for result in results], format)
-        return
+    else:
+        write_view(measured_view(results), format)
+
+
+def measured_view(results: Sequence[Result]) -> list[Block]:
     shared, varying = split_fields(results)
     alone = len(results) == 1 and results[0].source == "measured" and bool(results[0].samples)
     rows = _details(results[0]) if alone else [_row(result, varying) for result in results]
-    columns = _columns(rows, varying)
-    notes = _notes(results, varying)
-    if format is Format.MARKDOWN:
-        parts = (markdown_text(describe(shared)), markdown_table(rows, columns).rstrip(), *map(markdown_text, notes))
-        sys.stdout.write("\n\n".join(part for part in parts if part) + "\n")
-        return
-    out = console()
-    columns = narrowed(rows, columns, _DISPENSABLE, out.width)
-    table = terminal_table(rows, columns)
-    for name, column in zip(columns, table.columns, strict=True):
-        if name not in (*varying, "case", "metric", "status"):
-            column.justify, column.no_wrap = "right", True
-    out.print(Text(printable(describe(shared)), style="dim"), end="\n\n")
-    out.print(table)
-    if notes:
-        out.print(Text("\n" + "\n".join(map(printable, notes)), style="dim"))
+    title = ", ".join(filter(None, (subject(shared), in_brief(shared))))
+    table = Grid(rows, _columns(rows, varying), _DISPENSABLE)
+    return [*([Headline(title)] if title else []), table, Notes(_notes(results, varying))]
 
 
 def progress_line(result: Result, done: int, total: int, left_s: float, varying: Sequence[str]) -> str:
@@ -73,7 +52,7 @@ def progress_line(result: Result, done: int, total: int, left_s: float, varying:
 def _details(result: Result) -> list[dict[str, Cell]]:
     rows: list[dict[str, Cell]] = []
     for metric in filter(result.metrics.__contains__, _DETAILS):
-        row: dict[str, Cell] = {"metric": _heading(metric), "measured": quantity(metric, result.metrics[metric])}
+        row: dict[str, Cell] = {"metric": heading(metric), "measured": quantity(metric, result.metrics[metric])}
         for part, name in (("_std", "sd"), ("_min", "min"), ("_max", "max")):
             if metric + part in result.metrics:
                 row[name] = quantity(metric, result.metrics[metric + part])
@@ -96,7 +75,7 @@ def _row(result: Result, varying: Sequence[str]) -> dict[str, Cell]:
             row["takes"] = duration(max(1, round(float(seconds))))
     else:
         shown = (*_HEADLINES, *_OTHERS, "compile_ms")
-        row |= {_heading(metric): quantity(metric, metrics[metric]) for metric in shown if metric in metrics}
+        row |= {heading(metric): quantity(metric, metrics[metric]) for metric in shown if metric in metrics}
         if headline:
             row |= _beside(result, headline)
             if f"{headline}_std" in metrics:
@@ -107,10 +86,10 @@ def _row(result: Result, varying: Sequence[str]) -> dict[str, Cell]:
 
 
 def _columns(rows: Sequence[dict[str, Cell]], varying: Sequence[str]) -> list[str]:
-    times = map(_heading, ("time_us", "step_ms", "ttft_ms", "tpot_ms"))
+    times = map(heading, ("time_us", "step_ms", "ttft_ms", "tpot_ms"))
     order = (
         *(*varying, "case", "metric", "measured", *times, "sd", "min", "max", "predicted", "error"),
-        *(*map(_heading, (*_OTHERS, "compile_ms")), "checks", "takes", "status"),
+        *(*map(heading, (*_OTHERS, "compile_ms")), "checks", "takes", "status"),
     )
     return [column for column in order if any(column in row for row in rows)]
 
@@ -133,16 +112,12 @@ def _label(result: Result, varying: Sequence[str]) -> str:
     """Among many varying fields, those left at their defaults go unsaid."""
     given = result.case.model_fields_set
     fields = _fields(result, varying if len(varying) <= _MAX_FIELD_COLUMNS else [*filter(given.__contains__, varying)])
-    subject = [str(fields.pop(name)) for name in ("kind", "op", "model") if name in fields]
-    return " ".join([*subject, describe(fields)]).strip()
+    named = [str(fields.pop(name)) for name in ("kind", "op", "model") if name in fields]
+    return " ".join([*named, as_pairs(fields)]).strip()
 
 
 def _headline(result: Result) -> str | None:
     return next(filter(result.metrics.__contains__, _HEADLINES), None)
-
-
-def _heading(metric: str) -> str:
-    return _HEADINGS.get(metric) or heading(metric)
 
 
 def _checks(result: Result) -> str:

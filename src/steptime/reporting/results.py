@@ -1,84 +1,172 @@
-"""Prints a list of results. People see what the cases share once, and then only the columns that differ."""
+"""A list of results: which is best, a table of what differs between them, and what they share."""
 
-import sys
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
-from rich.text import Text
-
-from steptime.reporting.tables import Format, Row, console, markdown_table, narrowed, shown, terminal_table, write_rows
-from steptime.reporting.text import markdown_text, printable
-from steptime.reporting.units import quantity
+from steptime.prediction.basis import shared_basis
+from steptime.prediction.memory import is_narrow_fit
+from steptime.reporting.settings import as_typed, every_setting, in_brief, in_words, split_fields, subject
+from steptime.reporting.tables import Format, write_rows, write_view
+from steptime.reporting.units import counted, heading, plus_minus, quantity
+from steptime.reporting.view import Block, Grid, Headline, Notes, Row, Tone, columns_of
 from steptime.spec.metrics import TIMINGS
 from steptime.spec.result import Cell, Result
 
-_HEADINGS = {
-    "tokens_per_s": "tokens/s",
-    "peak_memory_bytes": "memory",
-    "max_concurrency": "concurrency",
-    "host_memory_bytes": "host RAM",
-    "generation_ms": "generating",
-    "ttft_p99_ms": "ttft p99",
-    "tpot_p99_ms": "tpot p99",
-    "requests_per_s": "requests/s",
-    "max_requests_per_s": "at most",
-    "cost_per_million_tokens": "$/M tokens",
-}
-_DISPENSABLE = ("mfu", "total_ms", "gbps", "max_concurrency", "step_ms", "peak_memory_bytes", "hours", "cost")
-_SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "max_requests_per_s", "cost_per_million_tokens")
-# Another field says which cases use these, so a column of their own would add nothing.
-_DEPENDENT = (
-    *("lora_rank", "lora_targets", "lora_dropout", "autocast"),
-    *("sharding", "memory_utilization", "layout", "causal"),
+INTERVAL = "90% range"
+LATENCY_LEGEND = "TTFT is the time to the first token, and TPOT to each later one."
+_DISPENSABLE = (
+    *("mfu", "total_ms", "gbps", "max_concurrency", "step_ms", "requests_per_s", "max_requests_per_s"),
+    *("peak_memory_bytes", "tpot_p99_ms", "ttft_p99_ms", "hours", "cost", "cost_per_million_tokens"),
 )
+_SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "max_requests_per_s", "cost_per_million_tokens")
 _ALWAYS_COLUMNS = ("engine", "name", "model", "device", "gpus", "method", "objective", "batch", "seq")
 _METRICS = (
     *(*TIMINGS, "generation_ms", *_SERVING, "gbps", "gflops", "mfu"),
     *("peak_memory_bytes", "host_memory_bytes", "max_concurrency", "hours", "cost"),
 )
+_TONES: dict[str, Tone] = {"overloaded": "bad", "error": "bad", "failed": "bad", "oom": "bad"}
+_MOST_LABELS = 3
 
 
 def write_results(results: Sequence[Result], format: Format, metrics: Sequence[str] = _METRICS) -> None:
     """CSV and JSON hold everything. Tables hold those of `metrics` that any result has."""
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         write_rows([result.row() for result in results], format)
-        return
+    else:
+        write_view(results_view(results, metrics), format)
+
+
+def results_view(
+    results: Sequence[Result], metrics: Sequence[str] = _METRICS, *, in_full: bool = False, hint: str = ""
+) -> list[Block]:
+    """`in_full` gives every setting, and each row's own evidence. `hint` ends the notes."""
     shared, varying = split_fields(results)
-    if "concurrency" in (*shared, *varying):
-        # The load of a server has that heading already.
-        metrics = [metric for metric in metrics if metric != "max_concurrency"]
-    varying, by_engine = _without_engine_settings(results, varying)
-    rows = [_row(result, varying, metrics) for result in results]
-    order = (*varying, *map(heading, metrics), "90%", "fits", "status")
-    columns = [column for column in order if any(column in row for row in rows)]
-    notes = [*by_engine, *_notes(results)]
-    if format is Format.MARKDOWN:
-        parts = (markdown_text(describe(shared)), markdown_table(rows, columns).rstrip(), *map(markdown_text, notes))
-        sys.stdout.write("\n\n".join(part for part in parts if part) + "\n")
-        return
-    out = console()
-    if shared:
-        out.print(Text(printable(describe(shared)), style="dim"), end="\n\n")
-    dispensable = [name for name in map(heading, (*_DISPENSABLE, *reversed(_SERVING))) if name not in varying]
-    kept = narrowed(rows, columns, dispensable, out.width)
-    out.print(terminal_table(rows, kept))
-    if left_out := [column for column in columns if column not in kept]:
-        notes.append(f"No room for {', '.join(left_out)}; widen the terminal or use --format csv.")
-    if notes:
-        out.print(Text("\n" + "\n".join(map(printable, notes)), style="dim"))
+    columns, by_engine = _without_engine_settings(results, varying)
+    ranged = _ranged_metric(results)
+    table = _table(results, columns, metrics, ranged)
+    notes = [
+        f"Row {n}: {result.message}" for n, result in enumerate(results, 1) if result.status in ("error", "failed")
+    ]
+    if any(map(_is_hypothetical, results)):
+        notes.append("Figures in brackets are hypothetical: the case does not fit.")
+    if heading("ttft_ms") in table.headings:
+        notes.append(LATENCY_LEGEND + (f" The {INTERVAL} is that of {heading(ranged)}." if ranged else ""))
+    if in_full:
+        notes.append(every_setting(shared))
+    elif brief := in_brief(shared):
+        notes.append(f"{'Assumes' if _are_predicted(results) else 'With'} {brief}.")
+    notes += by_engine
+    if in_full:
+        notes += [f"Evidence: {line}" for line in _by_case(results, columns, [[each.basis] for each in results])]
+    elif basis := shared_basis(results):
+        notes.append(f"Evidence: {basis}")
+    return [_headline(results, shared, columns), table, Notes([*notes, hint] if hint else notes)]
 
 
-def split_fields(results: Sequence[Result]) -> tuple[dict[str, Cell], list[str]]:
-    """The fields on which the cases agree, with their values, and the names of those on which they differ."""
-    cases = [result.case.effective() for result in results]
-    shared: dict[str, Cell] = {}
-    varying = []
-    for name in dict.fromkeys(name for case in cases for name in case):
-        values = {case[name] for case in cases if name in case}
-        if len(values) == 1 and (name in _DEPENDENT or all(name in case for case in cases)):
-            shared[name] = values.pop()
+def labelled_warnings(results: Sequence[Result]) -> list[str]:
+    """Each once. One that holds for only some of the cases says which, and many that are alike become one."""
+    if len({result.warnings for result in results}) <= 1:
+        return [warning for result in results[:1] for warning in result.warnings]
+    columns, _ = _without_engine_settings(results, split_fields(results)[1])
+    alike: dict[str, list[str]] = {}
+    for line in _by_case(results, columns, [result.warnings for result in results]):
+        alike.setdefault(re.sub(r"^\[.*?\] |[\d.,]+", "", line), []).append(line)
+    lines = []
+    for first, *rest in alike.values():
+        if len(rest) > 1:
+            lines.append(f"{first} {len(rest):,} more like it differ only in their figures; --format csv has them.")
         else:
-            varying.append(name)
-    return shared, varying
+            lines += [first, *rest]
+    return lines
+
+
+def fit_word(result: Result) -> str:
+    if not result.fits:
+        return "unsure" if result.fits is None else "no"
+    return "barely" if is_narrow_fit(result) else "yes"
+
+
+def is_overloaded(result: Result) -> bool:
+    return any(warning.startswith("Overloaded") for warning in result.warnings)
+
+
+def _by_case(results: Sequence[Result], columns: Sequence[str], remarks: Sequence[Sequence[str]]) -> list[str]:
+    """Each distinct one of the results' `remarks`, after the cases that it is about."""
+    about: dict[str, list[Result]] = {}
+    for result, own in zip(results, remarks, strict=True):
+        for remark in filter(None, own):
+            about.setdefault(remark, []).append(result)
+    lines = []
+    for remark, subjects in about.items():
+        labels = "; ".join(_label(result, columns) for result in subjects[:_MOST_LABELS])
+        more = f" and {len(subjects) - _MOST_LABELS:,} more" if len(subjects) > _MOST_LABELS else ""
+        lines.append(f"[{labels}{more}] {remark}" if len(subjects) < len(results) else remark)
+    return lines
+
+
+def _are_predicted(results: Sequence[Result]) -> bool:
+    return all(result.source == "predicted" for result in results)
+
+
+def _headline(results: Sequence[Result], shared: Row, columns: Sequence[str]) -> Headline:
+    what = subject(shared, results[0].params if results else None)
+    usable = [result for result in results if result.status == "ok" and not is_overloaded(result)]
+    tally = f"{what}: {_tally(results)}." if what else f"{_tally(results)}."
+    winners = list(_winners(usable, columns)) if "kind" in shared and columns and _are_predicted(results) else []
+    if not winners:
+        return Headline(tally, "plain" if usable or not results else "bad")
+    return Headline(winners[0], remarks=[*winners[1:], tally])
+
+
+def _tally(results: Sequence[Result]) -> str:
+    counts = {
+        "out of memory": sum(result.status == "oom" for result in results),
+        "overloaded": sum(result.status == "ok" and is_overloaded(result) for result in results),
+        "failed": sum(result.status == "failed" for result in results),
+        "not answered": sum(result.status == "error" for result in results),
+    }
+    if not _are_predicted(results) or not results:
+        total = counted(len(results), "result")
+    elif counts["out of memory"] == len(results):
+        return f"{counted(len(results), 'case')}, and none fits"
+    elif all(result.fits for result in results) and not counts["overloaded"]:
+        return {1: "it fits", 2: "both cases fit"}.get(len(results), f"all {len(results):,} cases fit")
+    else:
+        total = counted(len(results), "case")
+    return ", ".join([total, *(f"{number:,} {state}" for state, number in counts.items() if number)])
+
+
+def _winners(usable: Sequence[Result], columns: Sequence[str]) -> Iterator[str]:
+    """Of predictions of one kind that fit and keep up: the cheapest where there are prices, and the fastest."""
+
+    def having(metric: str) -> list[Result]:
+        return [result for result in usable if metric in result.metrics]
+
+    def sentence(title: str, winner: Result, metric: str, unit: str) -> str:
+        bounds = winner.interval(metric)
+        doubt = f" ({plus_minus(bounds)})" if bounds and bounds[0] else ""
+        risk = "; it barely fits" if is_narrow_fit(winner) else ""
+        return f"{title}: {_label(winner, columns)}, at {quantity(metric, winner.metrics[metric])}{unit}{doubt}{risk}."
+
+    for metric, unit in (("cost_per_million_tokens", " a million tokens"), ("cost", "")):
+        if priced := having(metric):
+            yield sentence("Cheapest", min(priced, key=lambda result: result.metrics[metric]), metric, unit)
+            break
+    # A server that keeps up with a given rate makes as many tokens however fast it is.
+    is_paced = any(getattr(result.case, "rate", None) or getattr(result.case, "trace", None) for result in usable)
+    if having("tokens_per_s") and not is_paced:
+        fastest = max(having("tokens_per_s"), key=lambda result: result.metrics["tokens_per_s"])
+        yield sentence("Most throughput", fastest, "tokens_per_s", " tokens/s")
+        return
+    for metric, unit in (("total_ms", " a request"), ("step_ms", " a step"), ("time_us", " a call")):
+        if timed := having(metric):
+            yield sentence("Fastest", min(timed, key=lambda result: result.metrics[metric]), metric, unit)
+            return
+
+
+def _label(result: Result, columns: Sequence[str]) -> str:
+    fields = result.case.effective()
+    return in_words({name: fields[name] for name in columns if name in fields})
 
 
 def _without_engine_settings(results: Sequence[Result], varying: list[str]) -> tuple[list[str], list[str]]:
@@ -93,52 +181,42 @@ def _without_engine_settings(results: Sequence[Result], varying: list[str]) -> t
         if name not in _ALWAYS_COLUMNS and all(case.get(name) == examples[case["engine"]].get(name) for case in cases)
     ]
     lines = [
-        f"{engine}: {describe({name: case[name] for name in moved if name in case})}"
+        f"{engine} uses {in_words({name: case[name] for name in moved if name in case})}."
         for engine, case in examples.items()
     ]
     return [name for name in varying if name not in moved], lines if moved else []
 
 
-def describe(fields: Row) -> str:
-    return " ".join(f"{name}={as_typed(value)}" for name, value in fields.items())
+def _ranged_metric(results: Sequence[Result]) -> str | None:
+    """The first timing for which every answered prediction has an interval."""
+    answered = [result for result in results if result.source == "predicted" and result.metrics]
+    return next((name for name in TIMINGS if answered and all(result.interval(name) for result in answered)), None)
 
 
-def as_typed(value: Cell) -> str:
-    """A field's value as one would type it, exactly: 2e9, 0.05, true."""
-    if isinstance(value, bool | str) or value is None:
-        return shown("", value)
-    short = f"{value:g}".replace("e+0", "e").replace("e+", "e")
-    return short if float(short) == value else str(value)
+def _table(results: Sequence[Result], varying: Sequence[str], metrics: Sequence[str], ranged: str | None) -> Grid:
+    rows = [_row(result, varying, metrics, ranged) for result in results]
+    present = set(columns_of(rows))
+    order = dict.fromkeys((*varying, *map(heading, metrics), INTERVAL, "fits", "status"))
+    dispensable = [name for name in map(heading, _DISPENSABLE) if name not in varying]
+    return Grid(rows, [column for column in order if column in present], dispensable, _TONES)
 
 
-def heading(metric: str) -> str:
-    return _HEADINGS.get(metric, metric.removesuffix("_ms").removesuffix("_us"))
-
-
-def _row(result: Result, varying: Sequence[str], metrics: Sequence[str]) -> dict[str, Cell]:
+def _row(result: Result, varying: Sequence[str], metrics: Sequence[str], ranged: str | None) -> Row:
     fields = result.case.effective()
     row: dict[str, Cell] = {name: as_typed(fields[name]) for name in varying if name in fields}
-    for metric in metrics:
-        if metric in result.metrics:
-            text = quantity(metric, result.metrics[metric])
-            row[heading(metric)] = f"({text})" if _is_hypothetical(result) and "memory" not in metric else text
-    if bounds := next(filter(None, map(result.interval, TIMINGS)), None):
-        row["90%"] = f"±{(bounds[1] / bounds[0]) ** 0.5 - 1:.0%}"
-    if result.fits is not None:
-        row["fits"] = "yes" if result.fits else "no"
+    for metric in filter(result.metrics.__contains__, metrics):
+        text = quantity(metric, result.metrics[metric])
+        row[heading(metric)] = f"({text})" if _is_hypothetical(result) and "memory" not in metric else text
+    if bounds := next(filter(None, map(result.interval, [ranged] if ranged else TIMINGS)), None):
+        row[INTERVAL] = plus_minus(bounds)
+    if result.fits is not None or (result.source == "predicted" and result.status == "ok"):
+        row["fits"] = fit_word(result)
     if result.status != "ok" and not _is_hypothetical(result):
         row["status"] = result.status
+    elif result.fits and is_overloaded(result):
+        row["status"] = "overloaded"
     return row
 
 
 def _is_hypothetical(result: Result) -> bool:
     return result.source == "predicted" and result.status == "oom"
-
-
-def _notes(results: Sequence[Result]) -> list[str]:
-    notes = [
-        f"row {n}: {result.message}" for n, result in enumerate(results, 1) if result.status in ("error", "failed")
-    ]
-    if any(map(_is_hypothetical, results)):
-        notes.append("Figures in brackets are hypothetical: the case does not fit.")
-    return notes + [f"Rests on: {basis}" for basis in dict.fromkeys(result.basis for result in results) if basis]

@@ -10,7 +10,7 @@ from steptime.spec.result import Result
 
 
 def write_runs(results: Sequence[Result], format: Format) -> None:
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         write_rows([result.row() for result in results], format)
         return
     runs = defaultdict(list)

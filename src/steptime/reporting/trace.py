@@ -1,45 +1,33 @@
 """Prints traces: summed by role, family and stage, or one row for each kernel."""
 
-import sys
 from collections.abc import Sequence
 from typing import Literal
 
-from rich.text import Text
-
 from steptime.measurement.trace.records import Trace, TraceTotal
-from steptime.reporting.results import describe
-from steptime.reporting.tables import Format, Row, console, markdown_table, terminal_table, write_rows
-from steptime.reporting.text import markdown_text, printable
+from steptime.reporting.settings import in_brief, subject
+from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.units import duration, number, quantity
+from steptime.reporting.view import Block, Grid, Headline, Notes, Row
 from steptime.spec.result import Cell
 
 #: Kernel names run to hundreds of characters of template arguments. CSV and JSON hold them whole.
 _NAME_WIDTH = 22
 
 
-View = Literal["summary", "kernels"]
-
-
-def write_traces(traces: Sequence[Trace], format: Format, view: View | None = None) -> None:
+def write_traces(traces: Sequence[Trace], format: Format, view: Literal["summary", "kernels"] | None = None) -> None:
     """By default people get the summary, and CSV and JSON get the kernels."""
-    if format in (Format.CSV, Format.JSON):
+    if format.is_for_programs:
         rows = [row for trace in traces for row in (_summary_rows(trace) if view == "summary" else trace.rows())]
         write_rows(rows, format)
         return
-    for index, trace in enumerate(traces):
-        tables = [_kernel_table(trace)] if view == "kernels" else _summary_tables(trace.totals)
-        heading = describe(trace.case.effective())
-        sys.stdout.write("\n" if index else "")
-        if format is Format.MARKDOWN:
-            body = (markdown_table(rows, _columns(rows)).rstrip() for rows in tables)
-            sys.stdout.write("\n\n".join([markdown_text(heading), *body, *map(markdown_text, trace.notes)]) + "\n")
-            continue
-        out = console()
-        out.print(Text(printable(heading), style="dim"))
-        for rows in tables:
-            out.print()
-            out.print(terminal_table(rows, _columns(rows)))
-        out.print(Text("\n" + "\n".join(map(printable, trace.notes)), style="dim"))
+    write_view([block for trace in traces for block in trace_view(trace, by_kernel=view == "kernels")], format)
+
+
+def trace_view(trace: Trace, *, by_kernel: bool = False) -> list[Block]:
+    fields = trace.case.effective()
+    tables = [_kernel_table(trace)] if by_kernel else _summary_tables(trace.totals)
+    title = ", ".join(filter(None, (subject(fields), in_brief(fields))))
+    return [Headline(title), *(Grid(rows, _columns(rows)) for rows in tables if rows), Notes(trace.notes)]
 
 
 def _summary_rows(trace: Trace) -> list[Row]:

@@ -3,6 +3,29 @@
 from steptime.spec.metrics import METRICS, base_metric
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "h": 3600.0}
+_HEADINGS = {
+    "generation_ms": "generating",
+    "ttft_ms": "TTFT",
+    "tpot_ms": "TPOT",
+    "ttft_p99_ms": "p99 TTFT",
+    "tpot_p99_ms": "p99 TPOT",
+    "tokens_per_s": "tokens/s",
+    "requests_per_s": "requests/s",
+    "max_requests_per_s": "max requests/s",
+    "gbps": "GB/s",
+    "gflops": "GFLOP/s",
+    "mfu": "MFU",
+    "roofline_share": "roofline",
+    "peak_memory_bytes": "memory",
+    "reserved_memory_bytes": "reserved",
+    "host_memory_bytes": "host RAM",
+    "max_concurrency": "requests that fit",
+    "hours": "job time",
+    "cost_per_million_tokens": "$/M tokens",
+    "compile_ms": "compiling",
+    "perplexity_change": "change",
+    "energy_j": "energy (J)",
+}
 
 
 def number(value: float) -> str:
@@ -45,3 +68,22 @@ def quantity(column: str, value: float) -> str:
     if unit == "share":
         return f"{value:.1%}" if value < 0.1 else f"{value:.0%}"
     return {"bytes": size, "$": dollars, "count": count}.get(unit, number)(value)
+
+
+def ranged(metric: str, bounds: tuple[float, float]) -> str:
+    return " to ".join(quantity(metric, bound) for bound in bounds)
+
+
+def plus_minus(bounds: tuple[float, float]) -> str:
+    """An interval as the factor by which its ends differ from their geometric middle."""
+    low, high = bounds
+    return f"±{(high / low) ** 0.5 - 1:.0%}"
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def heading(metric: str) -> str:
+    """A rate's heading is its unit. Other figures carry their own."""
+    return _HEADINGS.get(metric, metric.removesuffix("_ms").removesuffix("_us"))

@@ -9,6 +9,14 @@ from pydantic import ValidationError
 from steptime.spec.errors import either, suggest
 
 _PREFERENCE_METHODS = {"dpo", "grpo", "ppo", "kto", "orpo"}
+_PLANNED_KINDS = ("train", "generate", "serve")
+#: What a plan takes beside a case's fields, and for which kinds of case.
+_PLAN_LIMITS = {
+    "budget": _PLANNED_KINDS,
+    **dict.fromkeys(("deadline", "global_batch"), ("train",)),
+    **dict.fromkeys(("rate", "max_ttft", "max_tpot"), ("generate", "serve")),
+    **dict.fromkeys(("max_ttft_p99", "max_tpot_p99"), ("serve",)),
+}
 
 
 def whole_number(value: object) -> object:
@@ -36,6 +44,12 @@ def version_label(value: object) -> object:
     return None if text.lower() in ("", "nan") else text
 
 
+def plan_commands(limit: str, kind: str = "") -> str:
+    """The commands that take `limit`: that for `kind` if it does, or else all that do."""
+    kinds = [kind] if kind in _PLAN_LIMITS[limit] else _PLAN_LIMITS[limit]
+    return either(f"`steptime plan {each}`" for each in kinds)
+
+
 def explain_invalid(error: ValidationError, subject: str, owners: Mapping[str, Collection[str]]) -> str:
     """The first fault in `error`. `owners` gives the fields of `subject` and of the things it may be mistaken for."""
     # A misspelt field also shows as a missing one, and the misspelling is the cause.
@@ -48,7 +62,12 @@ def explain_invalid(error: ValidationError, subject: str, owners: Mapping[str, C
         return f"{subject} needs a value for {field}"
     if fault["type"] == "extra_forbidden":
         if others := [owner for owner, fields in owners.items() if field in fields]:
-            return f"{field} is a field of {either(others)}, not of {subject}; remove it"
+            commands = either(f"`steptime predict {kind}`" for kind in others)
+            return f"{field} is a field of {either(others)}, not of {subject}; remove it, or see {commands}"
+        if field in _PLAN_LIMITS and subject in _PLANNED_KINDS:
+            return (
+                f"{field} is not a field of {subject}, but a limit of steptime.plan and {plan_commands(field, subject)}"
+            )
         return f"{subject} has no field {field!r}.{suggest(field, owners[subject])}"
     if field == "method" and str(value).lower() in _PREFERENCE_METHODS:
         return (

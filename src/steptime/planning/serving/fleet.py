@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 
 from steptime.planning.frontier import Search
-from steptime.planning.plan import Plan
+from steptime.planning.plan import Detail, Plan
 from steptime.planning.request import PlanRequest
 from steptime.planning.serving.demand import demand_of
 from steptime.planning.serving.estimate import MOST_UTILIZATION
@@ -73,7 +73,6 @@ def _has_own_precision(result: Result) -> bool:
 
 def _notes(case: Serve) -> list[str]:
     if case.concurrency:
-        return ["Cost is for an hour of all replicas."]
-    return [
-        f"Cost is for an hour of all replicas, which run at no more than {MOST_UTILIZATION:.0%} of their throughput."
-    ]
+        return [Detail("Cost is for an hour of all replicas.")]
+    busiest = f"{MOST_UTILIZATION:.0%} of their throughput"
+    return [Detail(f"Cost is for an hour of all replicas, which run at no more than {busiest}.")]

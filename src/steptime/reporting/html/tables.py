@@ -10,8 +10,8 @@ from steptime.reporting.html.figure import label
 from steptime.reporting.html.sampling import spread, thin
 from steptime.reporting.html.summaries import Summary
 from steptime.reporting.html.wording import dependent_fields, shared_fields
-from steptime.reporting.results import as_typed, heading
-from steptime.reporting.units import quantity
+from steptime.reporting.settings import as_typed
+from steptime.reporting.units import heading, quantity
 from steptime.tracking.cases import run_values
 
 #: Text; or the number that sorts a cell and the text that shows it; or nothing.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from steptime.reporting.html.figure import label
-from steptime.reporting.results import describe
+from steptime.reporting.settings import as_pairs
 from steptime.spec.case import CASE_TYPES
 from steptime.spec.result import Cell
 from steptime.tracking.cases import Key, case_names, short_model, without
@@ -53,4 +53,4 @@ def shared_in_brief(keys: Sequence[Key]) -> str:
     shared = shared_fields(keys)
     if "model" in shared:
         shared["model"] = short_model(str(shared["model"]))
-    return label(describe({field: shared[field] for field in _MAIN_FIELDS if field in shared}), 300)
+    return label(as_pairs({field: shared[field] for field in _MAIN_FIELDS if field in shared}), 300)

@@ -1,0 +1,109 @@
+"""What a reader in a hurry sees first."""
+
+import pytest
+
+import steptime
+from steptime import Generate, SteptimeError, Train
+
+PLAN = "plan train llama-3.2-1b --device l4,l40s --gpus 1,2 --tokens 1e8 --method lora"
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "start"),
+    [
+        ("predict train gpt2 --device l4 --seq 512", "Fits: "),
+        ("predict train llama-3.1-8b --device l4", "Does not fit: needs"),
+        ("predict serve llama-3.2-1b --device l4 --rate 500 --requests 200", "Overloaded: "),
+        ("predict train llama-3.1-8b --device l4,l40s", "llama-3.1-8b (8.03B parameters): 2 cases, and none fits."),
+        ("models gpt2 qwen3-8b --device rtx-4090", "llama.cpp can run 2 models"),
+        (PLAN, "Cheapest: "),
+        (f"{PLAN} --deadline 1s", "Nothing meets the deadline of 1 s"),
+    ],
+)
+@pytest.mark.parametrize("width", [60, 120])
+def test_the_verdict_leads_and_no_setting_is_key_value(cli, monkeypatch, command, start, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    out = cli(command).out
+    assert words(out).startswith(start)
+    assert "=" not in out
+    assert out.count("Evidence:") == 1
+    assert max(len(line) for line in out.splitlines() if "steptime measure" not in line) <= width
+
+
+def test_a_sweeps_winner_is_the_best_that_fits(cli):
+    rows = cli("predict train gpt2 --device l4,h100-sxm --batch 8,4096 --seq 512 --format json").json
+    best = max((row for row in rows if row["fits"]), key=lambda row: row["tokens_per_s"])
+    assert best["tokens_per_s"] < max(row["tokens_per_s"] for row in rows)
+    out = cli("predict train gpt2 --device l4,h100-sxm --batch 8,4096 --seq 512").out
+    assert out.startswith(f"Most throughput: {best['device']}, batch {best['batch']}, at {best['tokens_per_s']:,.0f}")
+
+
+def test_a_sweeps_evidence_is_one_sentence_that_keeps_every_gap(cli):
+    out = words(cli("predict train gpt2 --seq 512 --device l40s,rtx-5090,mi300x --precision bf16,fp32").out)
+    evidence = out.partition("Evidence: ")[2].partition(" - ")[0]
+    assert all(gap in evidence for gap in ("mi300x: datasheet only", "rtx-5090: scaled from", "precision"))
+    assert ". " not in evidence
+
+
+def test_an_overloaded_server_never_wins_and_its_warning_names_it(cli):
+    outcome = cli("predict serve llama-3.2-1b --device l4 --rate 1,500 --requests 200 --price 1")
+    assert outcome.out.startswith("Cheapest: 1 requests/s")
+    assert "1 overloaded" in words(outcome.out)
+    assert "warning: [500 requests/s] Overloaded" in outcome.err
+
+
+def test_warnings_that_differ_only_in_figures_are_said_once(cli):
+    command = "predict train gpt2 --device l4 --seq 2048,4096,8192"
+    assert cli(f"{command} --format csv").err.count("warning") == 3
+    assert cli(command).err.count("warning") == 1
+
+
+def test_a_plan_keeps_its_prices_in_sight_and_its_method_behind_explain(cli):
+    brief, full = words(cli(PLAN).out), words(cli(f"{PLAN} --explain").out)
+    assert all("not quotes" in text for text in (brief, full))
+    for detail in ("Adapters multiply in fp32", "--lora-targets all-linear"):
+        assert (detail in brief, detail in full) == (False, True)
+    assert cli(f"{PLAN} --format csv").out == cli(f"{PLAN} --format csv --explain").out
+
+
+@pytest.mark.parametrize(
+    ("command", "owner"),
+    [
+        ("predict generate gpt2 --concurrency 4", "`steptime predict serve`"),
+        ("predict train gpt2 --deadline 4h", "`steptime plan train`"),
+        ("predict serve gpt2 --max-ttft-p99 1s", "`steptime plan serve`"),
+        ("plan generate gpt2 --deadline 4h", "`steptime plan train`"),
+    ],
+)
+def test_a_flag_of_another_command_names_it(cli, command, owner):
+    outcome = cli(command)
+    assert (outcome.status, owner in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("call", "owner"),
+    [
+        (lambda: Generate(model="gpt2", concurrency=4), "steptime predict serve"),
+        (lambda: Train(model="gpt2", deadline="4h"), "steptime plan train"),
+        (lambda: steptime.plan(Generate(model="gpt2"), deadline="4h"), "steptime plan train"),
+        (lambda: steptime.plan(Train(model="gpt2"), max_ttft_p99="1s"), "steptime plan serve"),
+    ],
+)
+def test_so_does_python(call, owner):
+    with pytest.raises(SteptimeError, match=owner):
+        call()
+
+
+def test_colour_is_for_terminals_alone(cli, monkeypatch):
+    command = "predict train gpt2 --device l4 --seq 512"
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert "\x1b" not in cli(command).out
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert cli(command).out.startswith("\x1b[1;32mFits")
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cli(command).out
