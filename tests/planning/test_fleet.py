@@ -97,3 +97,12 @@ def test_what_cannot_be_met_is_named(cli):
         steptime.plan(CHAT)
     with pytest.raises(SteptimeError, match="max_ttft_p99 does not apply"):
         steptime.plan(steptime.Generate(model="llama-3.1-8b"), max_ttft_p99="1s")
+
+
+def test_a_fleet_keeps_a_tenth_spare_even_where_no_queue_would_form():
+    load = {"model": "qwen3-32b", "new_tokens": 500, "device": "h100-sxm", "gpus": 1, "quantization": "fp8"}
+    one_replica = steptime.predict(CHAT.replace(**load, rate=100)).metrics["max_requests_per_s"]
+    busy = CHAT.replace(**load, rate=0.94 * 8 * one_replica, prefill_replicas=0)
+    assert steptime.plan(busy).best.case.replicas == 9
+    with pytest.raises(SteptimeError, match="no fleet of 8 replicas keeps up"):
+        steptime.plan(busy, replicas=8)

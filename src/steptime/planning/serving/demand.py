@@ -19,6 +19,8 @@ _STRETCHES, _STRETCH_REQUESTS = 4, 75
 class Demand:
     #: A trace, or lengths drawn as the case describes them.
     load: Load
+    #: What those lengths were drawn from. None for a trace.
+    lengths: RequestLengths | None
     #: Requests a second on average. None for a closed loop, or a trace whose requests all come at once.
     rate: float | None
     #: Requests that are open at once, where there is no rate.
@@ -49,18 +51,20 @@ class Demand:
 
 def demand_of(case: Serve) -> Demand:
     if case.trace:
-        load = trace_of(case).load
+        load, lengths = trace_of(case).load, None
         assert load.arrival_us is not None
         clients, span_us = len(load.prompt), float(np.ptp(load.arrival_us))
         rate = 1e6 * (clients - 1) / span_us if span_us else None
     elif case.rate or case.concurrency:
         sizes = (case.prompt, case.new_tokens, case.prompt_std, case.new_tokens_std, case.prefix_tokens, case.max_len)
-        load, rate, clients = RequestLengths(*sizes).draw(_DRAWN_REQUESTS), case.rate, case.concurrency or 0
+        lengths = RequestLengths(*sizes)
+        load, rate, clients = lengths.draw(_DRAWN_REQUESTS), case.rate, case.concurrency or 0
     else:
         raise SteptimeError("a server is planned for a load; give --rate, --concurrency or --trace")
     own = np.maximum(load.prompt - _best_hits(load), 1)
     return Demand(
         load=load,
+        lengths=lengths,
         rate=rate,
         clients=clients,
         is_poisson=case.arrivals == "poisson",

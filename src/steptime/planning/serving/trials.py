@@ -19,6 +19,7 @@ from steptime.prediction.profile import Profile
 from steptime.prediction.serve import simulate_job
 from steptime.prediction.serve_answer import answer_serve
 from steptime.prediction.serve_load import longest_request
+from steptime.serving.benchmark import max_requests_per_s
 from steptime.serving.cluster import Deployment, simulate
 from steptime.serving.outcome import latencies
 from steptime.spec.result import Result
@@ -28,6 +29,8 @@ from steptime.spec.serve import Serve
 _SAMPLE_ALLOWANCE = 1.05
 # The requests that a prediction simulates, and about as many as it does near the server's limit.
 _USUAL_EFFORT, _BUSY_EFFORT = 1000, 5000
+# Past this share of its estimated throughput, a fleet may be near its real limit, which is then found.
+_NEAR_ESTIMATE = 0.8
 _LOAD_FIELDS = ("concurrency", "rate", "arrivals", "trace", "prompt_std", "new_tokens_std")
 
 
@@ -42,6 +45,7 @@ class Trials:
     effort: int = 0
     _results: dict[Serve, Result] = field(default_factory=dict)
     _deployments: dict[Serve, Deployment] = field(default_factory=dict)
+    _replica_limits: dict[Serve, float] = field(default_factory=dict)
 
     def run(self, layout: ReplicaLayout, **fields: Any) -> Result:
         """The prediction of a fleet, with its cost for an hour. The search hears of it, unless it is overloaded."""
@@ -51,6 +55,8 @@ class Trials:
             result = self._results[case] = answer_serve(job, self.profile)
             self._add_cost(result, job, layout)
             self.effort += _BUSY_EFFORT if "max_requests_per_s" in result.metrics else _USUAL_EFFORT
+            if (limit := self._limit(layout, case)) < inf:
+                result.metrics.setdefault("max_requests_per_s", limit)
             if self.keeps_up(result):
                 self.search.add([result])
         return self._results[case]
@@ -77,8 +83,29 @@ class Trials:
             return None
         start = min(bisect_left(counts, guess), len(counts) - 1)
         start += _first_true(lambda at: self.may_pass(layout, counts[start + at]), len(counts) - start, 0)
-        place = _first_true(lambda at: self.passes(self.run(layout, replicas=counts[at])), len(counts), start)
+        place = _first_true(lambda at: self._is_enough(layout, counts[at]), len(counts), start)
         return self.run(layout, replicas=counts[place]) if place < len(counts) else None
+
+    def _is_enough(self, layout: ReplicaLayout, replicas: int) -> bool:
+        """A fleet near its limit takes a long simulation, so one that is past the limit is not simulated."""
+        if (self.demand.rate or 0) > MOST_UTILIZATION * self._limit(layout, layout.case.replace(replicas=replicas)):
+            return False
+        return self.passes(self.run(layout, replicas=replicas))
+
+    def _limit(self, layout: ReplicaLayout, fleet: Serve) -> float:
+        """The requests a second that plain replicas can hold, if a steady rate comes near it. Otherwise infinite.
+
+        A prediction gives this only once it sees a queue, which can be well past the share that a plan may use.
+        """
+        rate, lengths = self.demand.rate, self.demand.lengths
+        if not rate or not lengths or fleet.requests or fleet.prefill_replicas:
+            return inf
+        if rate < _NEAR_ESTIMATE * fleet.replicas * layout.estimate.requests_per_s:
+            return inf
+        if layout.case not in self._replica_limits:
+            self.effort += _USUAL_EFFORT
+            self._replica_limits[layout.case] = max_requests_per_s(self._one_replica(layout), lengths.draw)
+        return fleet.replicas * self._replica_limits[layout.case]
 
     def _one_replica(self, layout: ReplicaLayout) -> Deployment:
         if (case := layout.case) not in self._deployments:
