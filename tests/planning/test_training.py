@@ -200,3 +200,15 @@ def test_bad_input_gets_one_line(cli, flags, complaint):
 def test_a_limit_of_the_other_kind_is_refused():
     with pytest.raises(SteptimeError, match="rate does not apply to training"):
         steptime.plan(JOB, rate=3)
+
+
+def test_a_winner_that_barely_fits_comes_with_the_price_of_room():
+    job = JOB.replace(device="h100-sxm", gpus=1, checkpointing=False, price=2)
+    lengths = predict_cases([job.replace(seq=seq, batch=8, accumulation=2) for seq in range(512, 1024, 16)])
+    job = job.replace(seq=max(result.case.seq for result in lengths if result.fits))
+    small, large = (steptime.predict(job.replace(batch=batch, accumulation=16 // batch)) for batch in (1, 8))
+    found = steptime.plan(job, batch=[1, 8], global_batch=16)
+    assert found.best.case.batch == 8
+    assert "batch=1 accumulation=16 leaves" in found.notes[0]
+    assert f"for {small.cost / large.cost - 1:.1%} more" in found.notes[0]
+    assert "narrowly" not in " ".join(steptime.plan(job, batch=[1, 2], global_batch=16).notes)

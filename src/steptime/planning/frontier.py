@@ -66,9 +66,14 @@ class Search:
         """The cost of the cheapest set-up so far that fits and is fast enough."""
         return self._cheapest[0].metrics["cost"] if self._cheapest else inf
 
-    def beats(self, least_cost: float, least_time: float) -> bool:
-        """Whether something already seen is better than anything within these lower bounds, and no rival lies there."""
-        may_be_runner_up = len(self._cheapest) < 2 or least_cost < self._cheapest[1].metrics["cost"]
+    def beats(self, least_cost: float, least_time: float, device: str | None = None) -> bool:
+        """Whether something already seen is better than anything within these lower bounds, and no rival lies there.
+
+        A rival is the cheapest set-up of its `device`, so it must also cost less than that device's best so far.
+        """
+        own = [result for result in self._cheapest if result.case.device == device]
+        to_pass = own or self._cheapest[1:]
+        may_be_runner_up = not to_pass or least_cost < to_pass[0].metrics["cost"]
         if may_be_runner_up and least_time <= self.limits.get(self.time_metric, inf):
             return False
         # The dearest point of the frontier within the cost is also the fastest.

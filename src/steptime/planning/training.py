@@ -1,18 +1,20 @@
 """Searches device, GPU count, micro-batch, accumulation, sharding and checkpointing for a training job.
 
 The frontier is that of the whole grid. Two facts spare most of it: memory grows with the micro-batch, and no set-up
-gets more from a GPU than its forward and backward passes alone would. A device on which nothing in the grid fits or
-meets the deadline is then tried in larger numbers, for as long as it could still win.
+gets more from a GPU than its datasheet, or its forward and backward passes alone, would. A device on which nothing in
+the grid fits or meets the deadline is then tried in larger numbers, for as long as it could still win.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from steptime.planning.frontier import Search
+from steptime.planning.frontier import Search, headroom
+from steptime.planning.limits import excess
 from steptime.planning.plan import Detail, Plan
 from steptime.planning.request import PlanRequest, listed
 from steptime.planning.space import can_be_built, given_size_cap, searched_fields, sizes_of, starting_cases
+from steptime.planning.training_bounds import LeastGpuHours
 from steptime.planning.training_grid import (
     DEFAULT_GLOBAL_BATCH,
     GPU_COUNTS,
@@ -23,9 +25,8 @@ from steptime.planning.training_grid import (
     grid_of,
 )
 from steptime.prediction.job import Job, prepare
-from steptime.prediction.memory import verdict
+from steptime.prediction.memory import is_narrow_fit, verdict
 from steptime.prediction.predictor import predict_jobs
-from steptime.prediction.profile import Profile
 from steptime.spec.case import Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError, either
@@ -49,21 +50,21 @@ def plan_training(request: PlanRequest) -> Plan:
         )
     search = Search("hours", request.limits)
     batches = sorted({batch for pairs in (*grid.splits.values(), *wider.splits.values()) for batch, _ in pairs})
-    bounded = []
+    bounds = []
     for start in starting_cases(Train, request, SEARCHED):
         try:
-            bounded.append((start, _least_gpu_hours(start, batches, request.profile)))
+            bounds.append(LeastGpuHours(start, batches, request.profile))
         except SteptimeError as error:
             search.errors.setdefault(str(start.device), str(error))
     # The likely winners go first, since they rule out the most.
-    bounded.sort(key=lambda pair: _least_cost(*pair))
-    unmet = []
-    for start, gpu_hours in bounded:
-        if not _search_device(start, _promising(grid, start, gpu_hours, search), search, request):
-            unmet.append((start, gpu_hours))
-    for start, gpu_hours in unmet:
-        _widen(start, wider, gpu_hours, search, request)
+    bounds.sort(key=lambda least: least.at_peak * (least.start.price or 0))
+    unmet = [least for least in bounds if not _search_unbeaten(grid, least, search, request)]
+    hopeful = [least for least in unmet if least.at_peak * (least.start.price or 0) < search.cost_to_beat]
+    for least in sorted(hopeful, key=lambda least: _least_cost(least, grid)):
+        _widen(wider, least, search, request)
     plan = search.plan(notes)
+    if plan.best and is_narrow_fit(plan.best):
+        plan = replace(plan, notes=(*_roomier_note(plan.best, grid, wider, request), *plan.notes))
     caps = [given_cap or _size_cap(request, plan, search.most_gpus), *_other_caps(request, plan)]
     return replace(plan, caps=tuple(caps), searched=searched_fields(request, SEARCHED))
 
@@ -103,44 +104,54 @@ def _other_caps(request: PlanRequest, plan: Plan) -> Iterator[str]:
         yield f"Another {either(savers)} may save memory; a list, such as --loss plain,fused, is searched."
 
 
-def _least_gpu_hours(start: Train, batches: Sequence[int], profile: Profile) -> dict[int, float]:
-    """For each micro-batch, the job's passes alone on one GPU. Updates, transfers and recomputation only add."""
-    phase = "forward" if start.phase == "forward" else "forward-backward"
-    device = device_of(start)
-    jobs = [prepare(start.replace(batch=batch, phase=phase, offload="none"), device) for batch in batches]
-    probes = dict(zip(batches, predict_jobs(jobs, profile), strict=True))
-    # A fit may find that kernels run faster on several GPUs than on one.
-    gain = min(profile.constants(device, start.host)["slowest_gpu_ratio"], 1)
-    # Sharding changes QLoRA's kernels, so there only the datasheet's FLOPs are a sure bound.
-    return {
-        batch: probe.metrics["hours"] * (min(probe.metrics["mfu"], 1) if start.method == "qlora" else gain)
-        for batch, probe in probes.items()
-    }
+def _roomier_note(best: Result, grid: TrainingGrid, wider: TrainingGrid, request: PlanRequest) -> Iterator[str]:
+    """The cheapest set-up on the winner's GPUs that has room. The bounds may have hidden it, so it is sought anew."""
+    case, search = best.case, Search("hours", request.limits)
+    assert isinstance(case, Train)
+    kept = {name: value for name, value in case.given().items() if name not in (*SEARCHED, "nodes")}
+    splits = {size: pairs for size, pairs in (wider.splits | grid.splits).items() if size[0] == case.gpus}
+    _search_device(Train(**kept), replace(grid, splits=splits), search, request)
+    roomy = (one for one in search.fitting if not is_narrow_fit(one) and excess(one, request.limits) <= 1)
+    if other := min(roomy, key=lambda one: one.metrics["cost"], default=None):
+        changed = (name for name in SEARCHED if getattr(other.case, name) != getattr(case, name))
+        settings = " ".join(f"{name}={str(getattr(other.case, name)).lower()}" for name in changed)
+        extra = other.metrics["cost"] / best.metrics["cost"] - 1
+        yield f"The cheapest fits only narrowly; {settings} leaves {headroom(other):.0%} free, for {extra:.1%} more."
 
 
-def _least_cost(start: Train, gpu_hours: Mapping[int, float]) -> float:
-    return min(gpu_hours.values()) * (start.price or 0)
+def _least_cost(least: LeastGpuHours, grid: TrainingGrid) -> float:
+    return min(least.of_passes(min(grid.checkpointings, key=bool)).values()) * (least.start.price or 0)
 
 
-def _widen(
-    start: Train, wider: TrainingGrid, gpu_hours: Mapping[int, float], search: Search, request: PlanRequest
-) -> None:
+def _widen(wider: TrainingGrid, least: LeastGpuHours, search: Search, request: PlanRequest) -> None:
     """Try further GPU counts, fewest first, until one will do. More than that would only cost more."""
     for size, pairs in wider.splits.items():
-        if _least_cost(start, gpu_hours) >= search.cost_to_beat:
+        if _least_cost(least, wider) >= search.cost_to_beat:
             return
-        one_size = _promising(replace(wider, splits={size: pairs}), start, gpu_hours, search)
-        if _search_device(start, one_size, search, request):
+        if _search_unbeaten(replace(wider, splits={size: pairs}), least, search, request):
             return
 
 
-def _promising(grid: TrainingGrid, start: Train, gpu_hours: Mapping[int, float], search: Search) -> TrainingGrid:
-    price = start.price or 0
-    splits = {
-        size: [pair for pair in pairs if not search.beats(gpu_hours[pair[0]] * price, gpu_hours[pair[0]] / size[0])]
-        for size, pairs in grid.splits.items()
-    }
-    return replace(grid, splits=splits)
+def _search_unbeaten(grid: TrainingGrid, least: LeastGpuHours, search: Search, request: PlanRequest) -> bool:
+    """Searches what the bounds leave of one device's grid. Returns whether any of it fits and meets the deadline."""
+    start, sizes = least.start, sorted(grid.splits, key=lambda size: size[0])
+
+    def is_beaten(gpu_hours: float, gpus: int) -> bool:
+        return search.beats(gpu_hours * (start.price or 0), gpu_hours / gpus, start.device)
+
+    if not sizes or is_beaten(least.at_peak, sizes[-1][0]):
+        return False
+    # The fewest and the most GPUs go first: they lie near the ends of the frontier, and rule out much between.
+    ends, met = list(dict.fromkeys((sizes[0], sizes[-1]))), False
+    checkpointings = sorted(grid.checkpointings, key=bool)
+    for part, checkpointing in product((ends, sizes[1:-1]), checkpointings):
+        # Until a set-up will do, a slower one still matters: it shows that the device needs no further GPU counts.
+        gpu_hours = least.of_passes(checkpointing if met else checkpointings[0])
+        splits = {
+            size: [pair for pair in grid.splits[size] if not is_beaten(gpu_hours[pair[0]], size[0])] for size in part
+        }
+        met |= _search_device(start, TrainingGrid(splits, grid.shardings, [checkpointing]), search, request)
+    return met
 
 
 def _search_device(start: Train, grid: TrainingGrid, search: Search, request: PlanRequest) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import isqrt
+from typing import Literal
 
 from steptime.planning.request import PlanRequest
 from steptime.planning.space import axis, check_size
@@ -18,13 +19,15 @@ SHARDINGS = ("ddp", "zero2", "fsdp")
 DEFAULT_GLOBAL_BATCH = 128
 SEARCHED = ("gpus", "batch", "accumulation", "sharding", "checkpointing")
 
+Checkpointing = bool | Literal["selective"]
+
 
 @dataclass(frozen=True)
 class TrainingGrid:
     #: For each count of GPUs and nodes, its pairs of micro-batch and accumulation, smallest micro-batch first.
     splits: dict[tuple[int, int | None], list[tuple[int, int]]]
     shardings: list[str]
-    checkpointings: list[bool]
+    checkpointings: list[Checkpointing]
 
 
 def further_counts(global_batch: int | None) -> list[int]:
