@@ -1,0 +1,156 @@
+"""The page that `steptime ui` serves, in Chromium."""
+
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from calculator_page import DESKTOP, PHONE, settle
+
+LLAMA = Path(__file__).parents[1] / "fixtures" / "models" / "llama.json"
+CONFIG = "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 4096\nlora_r: 64\n"
+
+
+def tab_to(page, selector):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"Tab never reaches {selector}")
+
+
+@pytest.mark.parametrize(("screen", "scheme"), [(DESKTOP, "light"), (PHONE, "dark")], ids=["desktop", "phone"])
+def test_each_tab_gives_the_command_lines_numbers(visit, served, check_numbers, screen, scheme):
+    page = visit(served, screen, color_scheme=scheme)
+    for kind, field in (("train", "seq"), ("serve", "prompt"), ("generate", "prompt")):
+        page.click(f"[data-kind={kind}]")
+        page.fill(f"#field-{field}", "777")
+        row = check_numbers(page)
+        assert (row["kind"], row[field]) == (kind, 777)
+        assert page.locator("#bars button").count() >= 8
+    red = page.evaluate("parseInt(getComputedStyle(document.documentElement).backgroundColor.slice(4))")
+    assert (red < 128) == (scheme == "dark")
+
+
+def test_a_case_is_made_to_fit_and_copied_by_keyboard_alone(visit, served, check_numbers):
+    page = visit(served, permissions=["clipboard-read", "clipboard-write"])
+    tab_to(page, "#field-model")
+    page.keyboard.type("llama 3.1 70")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    assert check_numbers(page)["model"] == "llama-3.1-70b"
+    tab_to(page, "#remedies button")
+    page.keyboard.press("Enter")
+    assert check_numbers(page)["fits"]
+    tab_to(page, "[data-device=b200]")
+    page.keyboard.press("Enter")
+    assert check_numbers(page)["device"] == page.evaluate("document.activeElement.dataset.device") == "b200"
+    tab_to(page, "#copy-command")
+    page.keyboard.press("Enter")
+    page.wait_for_selector("#copied:has-text('Copied')")
+    assert page.evaluate("navigator.clipboard.readText()") == page.text_content("#command")
+
+
+def test_the_link_holds_the_case_and_back_undoes_a_step(visit, served):
+    page = visit(served)
+    page.click("#fold")
+    page.fill("#find", "adapters' rank")
+    page.fill("#field-lora_rank", "256")
+    settle(page)
+    shared = visit(page.url)
+    assert shared.is_visible("#field-lora_rank")
+    assert shared.text_content("#answer") == page.text_content("#answer")
+    page.click("#reset")
+    assert page.input_value("#field-lora_rank") == ""
+    page.go_back()
+    assert page.input_value("#field-lora_rank") == "256"
+
+
+def test_bad_input_shows_beside_its_field_and_hides_the_old_numbers(visit, served, check_numbers):
+    page = visit(served)
+    page.fill("#field-batch", "many")
+    settle(page)
+    assert "batch cannot be 'many'" in page.inner_text("#field-batch-error")
+    assert page.get_attribute("#field-batch", "aria-invalid") == "true"
+    assert page.eval_on_selector("#time", "card => card.inert && getComputedStyle(card).filter.includes('blur')")
+    page.fill("#field-batch", "2")
+    assert check_numbers(page)["batch"] == 2
+    assert not page.is_visible("#field-batch-error")
+
+    page.fill("#field-device", "t4")
+    page.select_option("#field-engine", "transformers")
+    settle(page)
+    assert page.is_visible("#field-precision-error")
+
+
+def test_names_stay_text(visit, served, check_numbers):
+    name = "<img src=x onerror=alert(1)></script>&amp;'\"#?%" + "w" * 80
+    page = visit(f"{served}#train?{urlencode({'model': 'gpt2', 'device': 'l4', 'seq': 64, 'name': name})}", PHONE)
+    assert check_numbers(page)["name"] == name
+    assert page.text_content("#subject").startswith(name)
+    page.fill("#field-model", "<b>gpt2<b>")
+    settle(page)
+    assert "<b>gpt2<b>" in page.text_content("#field-model-error")
+    assert page.locator("main img, .error b").count() == 0
+
+
+def test_a_late_answer_is_never_shown(visit, served, check_numbers):
+    page, held = visit(served), []
+    page.route("**/ask", lambda route: held.append(route))
+    before = page.text_content("#command")
+
+    def wait_for_requests(count):
+        while len(held) < count:
+            page.wait_for_timeout(10)
+
+    page.fill("#field-batch", "7")
+    wait_for_requests(1)
+    page.fill("#field-batch", "3")
+    held[0].continue_()
+    wait_for_requests(2)
+    assert (page.text_content("#command"), page.get_attribute("body", "data-state")) == (before, "asking")
+    page.unroute("**/ask")
+    assert check_numbers(page)["batch"] == 3
+
+
+def test_a_server_that_has_stopped_is_reported(visit, served):
+    page = visit(served)
+    page.route("**/ask", lambda route: route.abort())
+    page.fill("#field-batch", "2")
+    settle(page)
+    assert "Run `steptime ui` again" in page.text_content("#detail")
+
+
+@pytest.mark.parametrize("way", ["drop", "choose", "paste"])
+def test_a_config_fills_the_form(visit, served, check_numbers, way):
+    page = visit(f"{served}#serve")
+    page.click("#config summary")
+    if way == "drop":
+        files = page.evaluate_handle(
+            "text => { const data = new DataTransfer(); data.items.add(new File([text], 'a.yml')); return data }",
+            CONFIG,
+        )
+        page.dispatch_event("body", "drop", {"dataTransfer": files})
+    elif way == "choose":
+        with page.expect_file_chooser() as chooser:
+            page.click("#config-choose")
+        chooser.value.set_files({"name": "a.yml", "mimeType": "text/yaml", "buffer": CONFIG.encode()})
+    else:
+        page.click("#config-read")
+        page.wait_for_selector("#config-error:has-text('holds no settings')")
+        page.fill("#config-text", CONFIG)
+        page.click("#config-read")
+    page.wait_for_selector("#config-notes li")
+    row = check_numbers(page)
+    assert (row["method"], row["seq"], page.input_value("#field-lora_rank")) == ("qlora", 4096, "64")
+    assert "lora_rank=64" in page.url
+
+
+def test_a_pasted_model_can_be_saved_for_the_command(visit, served, check_numbers, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = visit(f"{served}#generate?device=l4")
+    page.focus("#field-model")
+    page.keyboard.insert_text(LLAMA.read_text())
+    with page.expect_download() as download:
+        page.click("#save-model")
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    assert check_numbers(page)["model"] == "pasted-model.json"
