@@ -17,7 +17,7 @@ from steptime.spec.version import __version__
 # Each is a module of this package with a Typer named `app`, imported only when it is needed.
 COMMANDS = (
     *("predict", "plan", "measure", "trace", "diagnose", "run", "calibrate", "evaluate"),
-    *("compare", "history", "report", "import", "export", "models", "devices"),
+    *("compare", "history", "report", "ui", "import", "export", "models", "devices"),
 )
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
