@@ -48,9 +48,10 @@ def test_the_site_shows_progress_then_gives_the_command_lines_numbers(site, visi
     page.wait_for_selector("#config-notes li")
     assert check_numbers(page)["method"] == "qlora"
 
+    page.click("#reset")
     page.fill("#field-model", '{"model_type": "gpt2", "n_embd": 768, "n_layer": 3}')
     settle(page)
-    assert page.text_content("#subject").startswith("Pasted model")
+    assert "pasted-model.json" in page.text_content("#remarks")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import socket
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from steptime.ui.tabs import TABS
 LLAMA = Path(__file__).parents[1] / "fixtures" / "models" / "llama.json"
 CASE = {"model": "qwen3-8b", "device": "l40s"}
 AXOLOTL = "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 4096\nmicro_batch_size: 2\n"
+UNCAPPED = {"model_name_or_path": "Qwen/Qwen3-8B", "use_peft": True, "max_length": None, "packing": False}
 
 
 def whole_chart(ask, kind, **fields):
@@ -98,6 +101,8 @@ def test_no_file_is_read_and_no_connection_made(ask, cli, tmp_path, monkeypatch)
     for model in ("local", "org/model", str(LLAMA), "./local", "~", "model.gguf"):
         assert ask(**CASE | {"model": model})["error"]["field"] == "model"
     assert "opens no file" in ask(**CASE | {"device": "gpu.toml"})["error"]["message"]
+    effects = {"effects": {"a setting": [[{"model": "./local"}, 1, 1], [{}, 1, 1], None]}}
+    assert "damaged" in ask(**CASE, unmodelled=json.dumps(effects))["error"]["message"]
     assert "does not have" in ask("serve", **CASE, trace="requests.csv")["error"]["message"]
 
 
@@ -116,9 +121,19 @@ def test_a_pasted_model_is_answered_as_its_file_is(ask, run_command, tmp_path, m
 
 @pytest.mark.parametrize(("kind", "fields"), [("train", {}), ("serve", {"model": "qwen3-32b", "price": "1"})])
 def test_each_remedy_fits_once_applied(ask, kind, fields):
-    answer = ask(kind, **CASE | fields)
-    assert (answer["verdict"]["headline"], bool(answer["remedies"])) == ("Does not fit", True)
-    assert all(ask(kind, **CASE | fields | remedy["changes"])["fits"] for remedy in answer["remedies"])
+    remedies = ask(kind, "remedies", **CASE | fields)["remedies"]
+    assert (ask(kind, **CASE | fields)["verdict"]["headline"], bool(remedies)) == ("Does not fit", True)
+    assert all(ask(kind, **CASE | fields | remedy["changes"])["fits"] for remedy in remedies)
+
+
+@pytest.mark.parametrize("kind", TABS)
+def test_the_verdict_and_the_assumptions_are_in_the_terminals_words(ask, cli, kind):
+    answer = ask(kind, **TABS[kind].example)
+    printed = " ".join(cli("", *shlex.split(answer["command"])[1:], "--explain").out.split())
+    verdict, assumed = answer["verdict"], ask(kind, "assumptions", **TABS[kind].example)["assumptions"]
+    assert printed.startswith(f"{verdict['headline']}: {verdict['detail']} {verdict['remarks']}")
+    assert assumed
+    assert [line for line in assumed if line.replace(" ", "") not in printed.replace(" ", "")] == []
 
 
 def test_memory_parts_fill_the_bar_when_it_overflows(ask):
@@ -163,6 +178,27 @@ def test_a_dropped_config_fills_the_form_as_from_config_reads_it(ask, cli, run_c
     assert [row[name] for name in names] == [expected[name] for name in names]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "changes"),
+    [
+        ("job.yaml", AXOLOTL + "gradient_checkpointing: true\noptimizer: galore_adamw\n", {}),
+        ("job.yaml", AXOLOTL + "eval_sequence_len: 65536\nval_set_size: 0.1\n", {"device": "h100-sxm"}),
+        ("job.json", json.dumps(UNCAPPED), {}),
+        ("job.json", json.dumps(UNCAPPED), {"seq": "512"}),
+    ],
+    ids=["optimizer", "evaluation", "no cap", "cap given"],
+)
+def test_what_a_config_leaves_open_stays_open_in_the_link(ask, cli, tmp_path, name, text, changes):
+    (path := tmp_path / name).write_text(text)
+    fields = ask(ask="file", file=text.encode(), **CASE)["fields"] | changes
+    flags = [f"--{field}={value}" for field, value in ({"device": "l40s"} | changes).items()]
+    outcome = cli("predict train --format json --from-config", path, *flags)
+    answer = ask(**fields)
+    assert fields["unmodelled"]
+    assert answer["fits"] == outcome.json[0].get("fits")
+    assert answer["warnings"] == re.findall("^warning: (.*)", outcome.err, re.MULTILINE)
+
+
 def test_paths_in_a_dropped_config_are_not_opened(ask, tmp_path):
     (deepspeed := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     (tmp_path / "config.json").write_text(LLAMA.read_text())
@@ -171,7 +207,7 @@ def test_paths_in_a_dropped_config_are_not_opened(ask, tmp_path):
     assert read["fields"].get("sharding") != "zero3"
     assert any("not opened" in note for note in read["notes"])
     answer = ask(**read["fields"])
-    assert (answer["verdict"]["tone"], "ds.json" in answer["warnings"][0]) == ("warn", True)
+    assert (answer["fits"], "ds.json" in answer["warnings"][-1]) == (None, True)
 
     read = ask(ask="file", file=AXOLOTL.replace("Qwen/Qwen3-8B", str(tmp_path)).encode(), **CASE)
     assert ask(**read["fields"])["error"]["field"] == "model"
@@ -181,6 +217,12 @@ def test_a_dropped_model_config_keeps_the_rest_of_the_case(ask):
     read = ask("serve", "file", file=LLAMA.read_bytes(), **CASE)
     assert (read["kind"], read["fields"]["device"]) == ("serve", "l40s")
     assert json.loads(read["fields"]["model"]) == json.loads(LLAMA.read_text())
+
+
+def test_a_training_config_with_a_model_type_is_not_taken_for_a_models(ask):
+    swift = {"model": "Qwen/Qwen3-8B", "model_type": "qwen3", "tuner_type": "lora"}
+    fields = ask(ask="file", file=json.dumps(swift).encode(), **CASE)["fields"]
+    assert (fields["model"], fields["method"]) == ("qwen3-8b", "lora")
 
 
 def test_a_config_in_doubt_is_read_once_its_tool_is_chosen(ask):

@@ -86,7 +86,7 @@ def test_names_stay_text(visit, served, check_numbers):
     name = "<img src=x onerror=alert(1)></script>&amp;'\"#?%" + "w" * 80
     page = visit(f"{served}#train?{urlencode({'model': 'gpt2', 'device': 'l4', 'seq': 64, 'name': name})}", PHONE)
     assert check_numbers(page)["name"] == name
-    assert page.text_content("#subject").startswith(name)
+    assert page.text_content("#case-name").startswith(name)
     page.fill("#field-model", "<b>gpt2<b>")
     settle(page)
     assert "<b>gpt2<b>" in page.text_content("#field-model-error")
@@ -95,7 +95,7 @@ def test_names_stay_text(visit, served, check_numbers):
 
 def test_a_late_answer_is_never_shown(visit, served, check_numbers):
     page, held = visit(served), []
-    page.route("**/ask", lambda route: held.append(route))
+    page.route("**/answer", lambda route: held.append(route))
     before = page.text_content("#command")
 
     def wait_for_requests(count):
@@ -108,13 +108,13 @@ def test_a_late_answer_is_never_shown(visit, served, check_numbers):
     held[0].continue_()
     wait_for_requests(2)
     assert (page.text_content("#command"), page.get_attribute("body", "data-state")) == (before, "asking")
-    page.unroute("**/ask")
+    page.unroute("**/answer")
     assert check_numbers(page)["batch"] == 3
 
 
 def test_a_server_that_has_stopped_is_reported(visit, served):
     page = visit(served)
-    page.route("**/ask", lambda route: route.abort())
+    page.route("**/answer", lambda route: route.abort())
     page.fill("#field-batch", "2")
     settle(page)
     assert "Run `steptime ui` again" in page.text_content("#detail")

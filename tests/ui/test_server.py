@@ -18,7 +18,7 @@ from steptime.ui.worker import AnswerProcess
 QUESTION = json.dumps({"ask": "answer", "kind": "generate", "fields": {"model": "gpt2", "device": "l4"}}, indent=1)
 
 
-def request(url, method="POST", path="/ask", **headers):
+def request(url, method="POST", path="/answer", **headers):
     connection = HTTPConnection(urlsplit(url).netloc, timeout=120)
     headers = {"Content-Type": "application/json"} | {name.replace("_", "-"): text for name, text in headers.items()}
     connection.request(method, path, QUESTION if method == "POST" else None, headers)
@@ -80,6 +80,7 @@ def test_it_listens_on_loopback_and_ctrl_c_ends_it_quietly():
         server = psutil.Process(process.pid)
         assert [one.laddr.ip for one in server.net_connections()] == ["127.0.0.1"]
         assert request(url, "GET", "/")[0].status == 200
-        (child,) = server.children()
+        children = server.children()
         os.killpg(process.pid, signal.SIGINT)
-        assert (process.wait(60), process.stderr.read(), child.is_running()) == (130, "", False)
+        assert (process.wait(60), process.stderr.read()) == (130, "")
+        assert [child.is_running() for child in children] == [False, False]

@@ -1,6 +1,6 @@
 """The range of memory that a config's unmodelled settings leave open, and the verdict over that range."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -16,7 +16,20 @@ from steptime.spec.result import Result
 _MIN_MOVE_BYTES = 0.05 * GIB
 
 
-def bounded(result: Result, effects: Mapping[str, Effect]) -> Result:
+def qualified(
+    result: Result, effects: Mapping[str, Effect], cautions: Sequence[str], config_fields: Mapping[str, object]
+) -> Result:
+    """A prediction with a config's cautions, and bounded by those of its effects that no changed field has settled."""
+    result = replace(result, warnings=(*result.warnings, *cautions))
+    open_effects = {
+        name: effect
+        for name, effect in effects.items()
+        if not (field := effect.settled_by) or getattr(result.case, field) == config_fields.get(field)
+    }
+    return _bounded(result, open_effects) if open_effects else result
+
+
+def _bounded(result: Result, effects: Mapping[str, Effect]) -> Result:
     """A prediction with that range, a warning for each setting, and `fits` undecided if the range spans the limit."""
     case, reserved = result.case, result.metrics["reserved_memory_bytes"]
     by_effect: list[tuple[Effect, list[str]]] = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 
-from steptime.api.bounds import bounded
+from steptime.api.bounds import qualified
 from steptime.formats.configs.read import TrainingConfig, read_training_config
 from steptime.prediction.job import prepare
 from steptime.spec.case import Train
@@ -68,13 +68,7 @@ class Config(TrainingConfig):
         if result.source != "predicted":
             not_run = (f"Not run: {', '.join(left_out)}.",) if left_out else ()
             return replace(result, warnings=(*result.warnings, *not_run))
-        result = replace(result, warnings=(*result.warnings, *self.cautions))
-        open_effects = {
-            name: effect
-            for name, effect in self.effects.items()
-            if not (field := effect.settled_by) or getattr(result.case, field) == self.fields.get(field)
-        }
-        return bounded(result, open_effects) if open_effects else result
+        return qualified(result, self.effects, self.cautions, self.fields)
 
     def notes(self) -> list[str]:
         """How the file was read, for the user."""

@@ -14,7 +14,8 @@ from steptime.spec.result import Cell, Result
 
 Remedies = Sequence[tuple[Mapping[str, Cell], Result]]
 
-_LABELS = {
+#: An indented label qualifies the one above it.
+FIGURE_LABELS = {
     "time_us": "Time",
     "step_ms": "Step time",
     "generation_ms": "  generating",
@@ -42,6 +43,7 @@ _LABELS = {
 }
 _SPEEDS = {"time_us": "a call", "step_ms": "a step", "ttft_ms": "to the first token"}
 _SPEEDS |= {"tpot_ms": "to each later one", "tokens_per_s": "tokens/s"}
+NO_REMEDY = "No change that steptime tried makes it fit."
 _INTERVAL = "90% interval"
 _BARE_LOOP = "This is for a bare transformers loop. Name your tool with --engine."
 _HINT = "--explain shows every assumption, and where the time goes."
@@ -164,7 +166,7 @@ def _figures(result: Result) -> Grid:
             column: quantity(metric, result.metrics[metric]),
             _INTERVAL: ranged(metric, bounds) if (bounds := result.interval(metric)) else "",
         }
-        for metric, label in _LABELS.items()
+        for metric, label in FIGURE_LABELS.items()
         if metric in result.metrics
     ]
     return Grid(rows, tones={_INTERVAL: "dim"})
@@ -173,7 +175,7 @@ def _figures(result: Result) -> Grid:
 def _remedy_view(remedies: Remedies | None) -> list[Block]:
     if remedies is None:
         return []
-    return [remedy_table(remedies) if remedies else Sentences(["No change that steptime tried makes it fit."])]
+    return [remedy_table(remedies) if remedies else Sentences([NO_REMEDY])]
 
 
 def remedy_table(remedies: Remedies) -> Grid:

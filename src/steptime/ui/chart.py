@@ -7,15 +7,16 @@ from steptime.api.predict import predict
 from steptime.planning.prices import load_prices
 from steptime.prediction.job import prepare
 from steptime.prediction.memory import verdict
-from steptime.reporting.units import dollars, quantity
+from steptime.reporting.results import fit_word, is_overloaded
+from steptime.reporting.units import dollars, quantity, ranged
 from steptime.spec.case import Serve
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
-from steptime.ui.answer import interval_text, is_overloaded
-from steptime.ui.fields import OF_THE_DEVICE, PageCase, with_listed_price
+from steptime.ui.fields import OF_THE_DEVICE, PageCase, on_device
 
-# Simulating every device can take seconds, and the next keystroke should not wait for that.
+# Simulating every device can take seconds, and a chart that is no longer wanted should stop early.
 _SLICE_S = 0.05
+_DOUBTS = {"barely": "barely fits", "unsure": "fit undecided"}
 
 
 def describe_chart(asked: PageCase, start: int) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def describe_chart(asked: PageCase, start: int) -> dict[str, Any]:
             break
     done = start + len(bars)
     return {
-        "measure": "Time for a whole request" if by_latency else "Tokens a second",
+        "measure": "Total time of a request" if by_latency else "Tokens/s",
         "cost_measure": "cost of a million new tokens" if isinstance(case, Serve) else "cost of the job",
         "lower_is_better": by_latency,
         "note": _note(asked),
@@ -42,25 +43,24 @@ def describe_chart(asked: PageCase, start: int) -> dict[str, Any]:
 
 
 def _bar(asked: PageCase, device: str, metric: str) -> dict[str, Any]:
-    is_chosen, case = device == asked.case.device, asked.case
+    is_chosen = device == asked.case.device
     changes = {} if is_chosen else dict.fromkeys(OF_THE_DEVICE, "") | {"device": device}
     bar: dict[str, Any] = {"device": device, "is_chosen": is_chosen, "changes": changes}
     try:
-        if not is_chosen:
-            kept = {name: value for name, value in case.given().items() if name not in OF_THE_DEVICE}
-            case = with_listed_price(asked.tab, type(case)(**kept | {"device": device})).case
+        case = asked.case if is_chosen else on_device(asked, device).case
         bar["memory"] = f"{device_of(case).nominal_gb:g} GB"
-        if not verdict(prepare(case)).fits:
+        # Memory alone is much quicker to work out than time.
+        if not asked.unmodelled.effects and not verdict(prepare(case)).fits:
             return bar | {"problem": "Does not fit"}
-        result = predict(case)
+        result = asked.unmodelled.qualify(predict(case))
     except SteptimeError as error:
         return bar | {"problem": "Cannot run it", "detail": str(error)}
-    if is_overloaded(result):
-        return bar | {"problem": "Overloaded"}
+    if result.fits is False or is_overloaded(result):
+        return bar | {"problem": "Does not fit" if result.fits is False else "Overloaded"}
     value = result.metrics[metric]
     low, high = result.interval(metric) or (value, value)
     bar |= {"value": value, "low": low, "high": high, "text": quantity(metric, value)}
-    bar["detail"] = f"90% interval: {interval_text(result, metric)}"
+    bar |= {"detail": f"90% interval: {ranged(metric, (low, high))}", "doubt": _DOUBTS.get(fit_word(result))}
     cost = "cost_per_million_tokens" if isinstance(case, Serve) else "cost"
     if cost in result.metrics and case.price is not None:
         bar |= {"cost": quantity(cost, result.metrics[cost]), "price": f"at {dollars(case.price)}/h"}

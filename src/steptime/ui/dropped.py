@@ -8,12 +8,15 @@ from typing import Any
 from steptime.api.from_config import Config
 from steptime.formats.configs.read import read_training_bytes
 from steptime.formats.configs.settings import parse_mapping
+from steptime.reporting.settings import as_typed
 from steptime.spec.errors import SteptimeError
-from steptime.ui.answer import as_text
 from steptime.ui.fields import OF_THE_DEVICE, catalogue_model, read_fields
+from steptime.ui.unmodelled import Unmodelled
 
 # A config says nothing of the device. The example stands in for a model or device that the page cannot resolve.
 _STAND_INS = {"model": "llama-3.1-8b", "device": "h100-sxm"}
+# Axolotl and ms-swift have a model_type too, beside one of these.
+_NAMES_A_MODEL = ("base_model", "model")
 
 
 def describe_file(
@@ -21,10 +24,9 @@ def describe_file(
 ) -> dict[str, Any]:
     """The tab and the fields that the file leads to, given those that were `typed` before, with notes on it."""
     values = parse_mapping(raw, Path(name))
-    # Axolotl has a model_type too, but no sizes.
-    if "model_type" in values and "base_model" not in values and not tool:
-        model = json.dumps(values, separators=(",", ":"), default=str)
-        return {"kind": kind, "fields": {**typed, "model": model}, "notes": [f"Read {name} as a model's config."]}
+    if "model_type" in values and values.keys().isdisjoint(_NAMES_A_MODEL) and not tool:
+        pasted = json.dumps(values, separators=(",", ":"), default=str)
+        return {"kind": kind, "fields": {**typed, "model": pasted}, "notes": [f"Read {name} as a model's config."]}
     try:
         config = Config(**vars(read_training_bytes(raw, name, tool)))
     except SteptimeError as error:
@@ -33,12 +35,15 @@ def describe_file(
     model = catalogue_model(named_model)
     device = _usable_device(typed.get("device", ""), scratch)
     (case,) = config.cases(model=model or _STAND_INS["model"], device=device)
-    fields = {field: as_text(value) for field, value in case.given().items() if field != "kind"}
+    fields = {field: as_typed(value) for field, value in case.given().items() if field != "kind"}
     fields |= {field: text for field, text in typed.items() if field in OF_THE_DEVICE and kind == case.kind}
-    fields |= {"model": model or named_model, "unmodelled": "; ".join((*config.unmodelled, *config.savings))}
-    notes = [*config.notes(), *config.cautions]
+    fields |= {"model": model or named_model, "device": typed.get("device", "")}
+    fields["unmodelled"] = Unmodelled.of_config(config).as_text()
+    notes = config.notes()
     if not model:
         notes.append("Its model is not in the catalogue, and no path in it is opened. Paste the model's config.json.")
+    if config.has_images and not model:
+        notes.append("It may train on images. If so, set Images too.")
     if any("was not opened" in setting for setting in config.unmodelled):
         notes.append("Files that it points to are not opened here. Set Sharding and Offload to what they say.")
     if "gpus" not in config.fields:

@@ -14,6 +14,7 @@ from steptime.spec.models import catalogue
 from steptime.spec.models.hub import HUB_ID
 from steptime.spec.models.load import load_architecture
 from steptime.ui.tabs import TABS, CalculatorTab, ModelCase
+from steptime.ui.unmodelled import Unmodelled
 
 #: What the equal command calls a config.json that was pasted.
 PASTED_MODEL = "pasted-model.json"
@@ -24,9 +25,9 @@ _PASTE_INSTEAD = "pick a model from the list, or paste the text of its config.js
 
 
 class FieldError(SteptimeError):
-    """Bad input, with the field beside which the page shows it."""
+    """Bad input, with the field beside which the page shows it, if there is one."""
 
-    def __init__(self, field: str, message: str) -> None:
+    def __init__(self, field: str | None, message: str) -> None:
         super().__init__(message)
         self.field = field
 
@@ -34,6 +35,7 @@ class FieldError(SteptimeError):
 class PageCase(NamedTuple):
     tab: CalculatorTab
     case: ModelCase
+    unmodelled: Unmodelled
     #: Where the case's price came from, if the user gave none.
     price_origin: str = ""
 
@@ -46,24 +48,35 @@ def page_fields(tab: CalculatorTab) -> list[str]:
 def read_fields(kind: str, typed: Mapping[str, str], scratch: Path) -> PageCase:
     """A pasted config.json is saved in `scratch`. It is loaded here, so that an unknown family gets no dry run."""
     tab, fields = TABS[kind], {name: text.strip() for name, text in typed.items() if text.strip()}
+    unmodelled = Unmodelled.of_text(fields.pop("unmodelled", ""))
     for name, text in fields.items():
         _check_text(tab, name, text)
     with _blaming("model"):
         fields["model"] = model_name(fields.get("model", ""), scratch)
     with _blaming("device"):
         fields["device"] = _device_name(fields.get("device", ""))
-    case = parse_case({"kind": kind} | fields)
+    return _with_listed_price(PageCase(tab, _case(kind, fields), unmodelled))
+
+
+def on_device(asked: PageCase, device: str) -> PageCase:
+    kept = {name: value for name, value in asked.case.given().items() if name not in OF_THE_DEVICE}
+    case = _case(asked.case.kind, kept | {"device": device})
+    return _with_listed_price(PageCase(asked.tab, case, asked.unmodelled))
+
+
+def _case(kind: str, fields: Mapping[str, object]) -> ModelCase:
+    case = parse_case({**fields, "kind": kind})
     assert isinstance(case, ModelCase)
-    return with_listed_price(tab, case)
+    return case
 
 
-def with_listed_price(tab: CalculatorTab, case: ModelCase) -> PageCase:
-    if case.price is None and tab.is_rented:
+def _with_listed_price(asked: PageCase) -> PageCase:
+    if asked.case.price is None and asked.tab.is_rented:
         prices = load_prices(None, None)
         for device, price in prices.hourly.items():
-            if load_device(device).name == case.device:
-                return PageCase(tab, case.replace(price=price), prices.origin)
-    return PageCase(tab, case)
+            if load_device(device).name == asked.case.device:
+                return asked._replace(case=asked.case.replace(price=price), price_origin=prices.origin)
+    return asked
 
 
 def field_at_fault(error: SteptimeError, kind: str, typed: Mapping[str, str]) -> str | None:
@@ -71,7 +84,7 @@ def field_at_fault(error: SteptimeError, kind: str, typed: Mapping[str, str]) ->
     if isinstance(error, FieldError):
         return error.field
     known = page_fields(TABS[kind])
-    words = [word.strip("-").replace("-", "_") for word in re.findall(r"[\w-]+", str(error))]
+    words: list[str] = [word.strip("-").replace("-", "_") for word in re.findall(r"[\w-]+", str(error))]
     # A message that says "this model" or "this device" is seldom about the name.
     named = [word for word in words if word in known and word not in ("model", "device", "name")]
     if named and named[0] == words[0]:
@@ -121,7 +134,7 @@ def _device_name(text: str) -> str:
 
 def _check_text(tab: CalculatorTab, name: str, text: str) -> None:
     if name not in (known := page_fields(tab)):
-        raise SteptimeError(f"the link sets {name[:80]!r}, which this tab does not have.{suggest(name[:80], known)}")
+        raise FieldError(None, f"the link sets {name[:80]!r}, which this tab does not have.{suggest(name[:80], known)}")
     if name == "model" and text.startswith("{"):
         return
     if len(text) > _MOST_CHARACTERS or not text.isprintable():

@@ -5,10 +5,10 @@ from typing import Any
 
 from steptime.formats.configs.read import TOOLS
 from steptime.formats.configs.settings import MAX_BYTES
+from steptime.reporting.settings import as_typed
 from steptime.spec.base_case import BaseCase
 from steptime.spec.device import Device
 from steptime.spec.models.catalogue import catalogue_names, hub_id_of_name
-from steptime.spec.result import cell_text
 from steptime.spec.version import __version__
 from steptime.ui.fields import page_fields
 from steptime.ui.tabs import TABS, CalculatorTab
@@ -69,7 +69,7 @@ def _field(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
         "name": name,
         "label": label_of(name),
         "help": _HELP.get(name, schema["description"]),
-        "default": "" if schema.get("default") is None else cell_text(schema["default"]),
+        "default": as_typed(schema.get("default")),
         "choices": _choices(schema),
     }
 

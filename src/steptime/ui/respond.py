@@ -5,7 +5,7 @@ import logging
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError
 
@@ -14,27 +14,25 @@ from steptime.spec.errors import SteptimeError
 from steptime.ui.answer import describe_answer
 from steptime.ui.chart import describe_chart
 from steptime.ui.dropped import describe_file
+from steptime.ui.extras import describe_assumptions, describe_remedies
 from steptime.ui.fields import field_at_fault, read_fields
 from steptime.ui.tabs import TABS
 
-if TYPE_CHECKING:
-    TabName = ToolName = str
-else:
-    TabName, ToolName = Literal[*TABS], Literal[*TOOLS]
+_DESCRIBERS = {"answer": describe_answer, "remedies": describe_remedies, "assumptions": describe_assumptions}
 
 
 class PageRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    ask: Literal["answer", "chart", "file"]
-    kind: TabName
+    ask: Literal["answer", "remedies", "assumptions", "chart", "file"]
+    kind: Literal[*TABS]  # type: ignore[valid-type]
     #: As typed, and so as in the URL. Beside the case's fields it may hold `unmodelled`, which a dropped config sets.
     fields: dict[str, str]
     #: For a chart, the first bar that is still wanted.
     start: int = Field(default=0, ge=0)
     file_name: str = Field(default="the pasted config", min_length=1, max_length=255)
     file_bytes: Base64Bytes = b""
-    tool: ToolName | None = None
+    tool: Literal[*TOOLS] | None = None  # type: ignore[valid-type]
 
 
 def respond(request_json: str) -> str:
@@ -63,7 +61,5 @@ def error_reply(message: str, field: str | None = None) -> str:
 def _reply(request: PageRequest, scratch: Path) -> dict[str, Any]:
     if request.ask == "file":
         return describe_file(request.file_bytes, request.file_name, request.tool, request.kind, request.fields, scratch)
-    fields = dict(request.fields)
-    unmodelled = fields.pop("unmodelled", "")
-    asked = read_fields(request.kind, fields, scratch)
-    return describe_chart(asked, request.start) if request.ask == "chart" else describe_answer(asked, unmodelled)
+    asked = read_fields(request.kind, request.fields, scratch)
+    return describe_chart(asked, request.start) if request.ask == "chart" else _DESCRIBERS[request.ask](asked)

@@ -14,7 +14,7 @@ from steptime.api.devices import devices
 from steptime.spec.errors import SteptimeError
 from steptime.ui.respond import error_reply
 from steptime.ui.site import page_files
-from steptime.ui.worker import TIME_LIMIT_S, AnswerProcess
+from steptime.ui.worker import AnswerProcess
 
 # Room for the largest config that the readers take, in base64.
 MAX_REQUEST_BYTES = 2 * 2**20
@@ -39,9 +39,10 @@ class CalculatorServer(ThreadingHTTPServer):
     allow_reuse_address = os.name != "nt"
     request_queue_size = 64
 
-    def __init__(self, port: int, time_limit_s: float = TIME_LIMIT_S) -> None:
+    def __init__(self, port: int) -> None:
         self.files = page_files("served", devices())
-        self.answers = AnswerProcess(time_limit_s)
+        # By path. With a process of its own, the answer to a keystroke never waits for the last one's chart.
+        self.processes = {"/answer": AnswerProcess(), "/extras": AnswerProcess()}
         try:
             super().__init__(("127.0.0.1", port), _PageHandler)
         except OSError as error:
@@ -58,7 +59,8 @@ class CalculatorServer(ThreadingHTTPServer):
 
     def server_close(self) -> None:
         super().server_close()
-        self.answers.close()
+        for process in self.processes.values():
+            process.close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A tab that closes in mid-request is no error."""
@@ -86,7 +88,7 @@ class _PageHandler(BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "")
         if not self._is_from_the_page():
             self._refuse(HTTPStatus.FORBIDDEN, "only the calculator's own page may ask")
-        elif self.path != "/ask":
+        elif self.path not in self.server.processes:
             self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
         elif self.headers.get_content_type() != "application/json":
             self._refuse(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "a request is JSON")
@@ -95,7 +97,7 @@ class _PageHandler(BaseHTTPRequestHandler):
         elif int(length) > MAX_REQUEST_BYTES:
             self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"this is over {MAX_REQUEST_BYTES // 2**20} MiB of text")
         else:
-            self._send(self.server.answers.ask(self.rfile.read(int(length))), "application/json")
+            self._send(self.server.processes[self.path].ask(self.rfile.read(int(length))), "application/json")
 
     def log_message(self, format: str, *args: Any) -> None:
         """Every keystroke is a request, so none is logged."""

@@ -16,8 +16,8 @@ class CalculatorTab(NamedTuple):
     first_fields: tuple[str, ...]
     #: What the tab opens with.
     example: Mapping[str, str]
-    #: Labels by metric. The first few that a result holds are shown large.
-    figures: Mapping[str, str]
+    #: The metrics that are shown large.
+    leading_figures: tuple[str, ...]
     compared_devices: tuple[str, ...]
     #: Its devices are rented by the hour, so a listed price stands in for a missing one.
     is_rented: bool = True
@@ -34,29 +34,12 @@ TABS = {
         title="Fine-tune",
         case_type=Train,
         first_fields=(
-            "model",
-            "device",
-            "gpus",
-            "engine",
-            "method",
-            "checkpointing",
-            "batch",
-            "seq",
-            "tokens",
-            "price",
+            *("model", "device", "gpus", "engine", "method", "checkpointing"),
+            *("batch", "seq", "tokens", "price"),
         ),
         example={"model": "llama-3.1-8b", "device": "h100-sxm", "engine": "axolotl", "method": "lora", "batch": "4"}
         | {"seq": "2048", "tokens": "1e8"},
-        figures={
-            "hours": "Whole job",
-            "cost": "Cost",
-            "step_ms": "One step",
-            "tokens_per_s": "Tokens a second",
-            "generation_ms": "Generating, in each step",
-            "mfu": "MFU",
-            "host_memory_bytes": "Host RAM a node",
-            "loading_host_memory_bytes": "Host RAM to load",
-        },
+        leading_figures=("hours", "cost", "step_ms", "tokens_per_s"),
         compared_devices=_RENTED_GPUS,
     ),
     "serve": CalculatorTab(
@@ -67,19 +50,7 @@ TABS = {
             *("prompt", "new_tokens", "quantization", "price"),
         ),
         example={"model": "qwen3-8b", "device": "h100-sxm", "concurrency": "32", "prompt": "1000", "new_tokens": "200"},
-        figures={
-            "ttft_ms": "First token",
-            "tpot_ms": "Each later token",
-            "tokens_per_s": "Tokens a second",
-            "cost_per_million_tokens": "A million new tokens",
-            "ttft_p99_ms": "First token, p99",
-            "tpot_p99_ms": "Each later token, p99",
-            "total_ms": "Whole request",
-            "requests_per_s": "Requests a second",
-            "max_requests_per_s": "Most requests a second",
-            "kv_tokens": "Cache size in tokens",
-            "max_concurrency": "Cache size in requests",
-        },
+        leading_figures=("ttft_ms", "tpot_ms", "tokens_per_s", "cost_per_million_tokens"),
         compared_devices=_RENTED_GPUS,
     ),
     "generate": CalculatorTab(
@@ -88,17 +59,7 @@ TABS = {
         first_fields=("model", "device", "gpus", "memory_gb", "engine", "quantization", "prompt", "new_tokens"),
         example={"model": "qwen3-14b", "device": "rtx-4090", "engine": GGUF_ENGINE, "prompt": "2000"}
         | {"new_tokens": "500"},
-        figures={
-            "tokens_per_s": "Tokens a second",
-            "ttft_ms": "First token",
-            "tpot_ms": "Each later token",
-            "total_ms": "Whole reply",
-            "cost": "Cost",
-            "file_bytes": "Model file",
-            "host_memory_bytes": "Host RAM",
-            "kv_tokens": "Cache size in tokens",
-            "max_concurrency": "Cache size in requests",
-        },
+        leading_figures=("tokens_per_s", "ttft_ms", "tpot_ms", "total_ms"),
         compared_devices=_HOME_MACHINES,
         is_rented=False,
     ),

@@ -19,6 +19,7 @@ class AnswerProcess:
 
     def __init__(self, time_limit_s: float = TIME_LIMIT_S) -> None:
         self._time_limit_s, self._lock, self._is_closed = time_limit_s, Lock(), False
+        self._is_ready = False
         self._start()
 
     def ask(self, request: bytes) -> bytes:

@@ -3,19 +3,21 @@ import { button, byId, element, setList, setText } from "./dom.js";
 
 const percent = (share) => `${100 * share}%`;
 
-export function drawVerdict({ tone, headline, detail }, subject = "", figure = null) {
+export function drawVerdict({ tone, headline, detail, remarks = "" }, name = "", figure = null) {
   byId("verdict").dataset.tone = byId("glance").dataset.tone = tone;
-  setText("subject", subject);
+  setText("case-name", name);
   setText("headline", headline);
   setText("detail", detail);
+  setText("remarks", remarks);
   byId("glance").replaceChildren(element("b", {}, headline), figure ? `${figure.label}: ${figure.value}` : "");
 }
 
-export function drawAnswer(answer, apply) {
-  drawVerdict(answer.verdict, answer.subject, answer.fits ? answer.figures[0] : null);
-  drawRemedies(answer, apply);
+export function drawAnswer(answer) {
+  drawVerdict(answer.verdict, answer.name, answer.fits ? answer.figures[0] : null);
+  byId("remedies").hidden = answer.fits !== false;
+  byId("cautions").hidden = answer.warnings.length === 0;
   setList("warnings", answer.warnings);
-  byId("time").classList.toggle("is-hypothetical", !answer.fits);
+  byId("time").classList.toggle("is-hypothetical", answer.fits === false);
   setText("figures-title", answer.figures_title);
   byId("figures").replaceChildren(...answer.figures.map(figure));
   byId("minor-figures").replaceChildren(...answer.minor_figures.map(figure));
@@ -29,8 +31,6 @@ export function drawAnswer(answer, apply) {
   byId("save-model").dataset.name = answer.model_file;
   setText("save-model", `Save ${answer.model_file} for it`);
   setText("copied", "");
-  byId("assumed").hidden = answer.assumptions.length === 0;
-  setList("assumptions", answer.assumptions);
 }
 
 function figure({ metric, label, value, interval }) {
@@ -38,7 +38,7 @@ function figure({ metric, label, value, interval }) {
   return element("div", { "data-metric": metric }, element("dt", {}, label), numbers);
 }
 
-function drawRemedies({ remedies, remedies_title }, apply) {
+export function drawRemedies({ title, remedies }, apply) {
   const buttons = remedies.map(({ changes, label, outcome }) => {
     const onClick = () => {
       // The button is about to go, and the keyboard's place with it.
@@ -47,7 +47,7 @@ function drawRemedies({ remedies, remedies_title }, apply) {
     };
     return button({}, onClick, element("b", {}, label), element("small", {}, outcome));
   });
-  byId("remedies").replaceChildren(...(remedies_title ? [element("h3", {}, remedies_title), ...buttons] : []));
+  byId("remedies").replaceChildren(element("h3", {}, title), ...buttons);
 }
 
 function drawMemory({ title, total, capacity, parts }) {
@@ -89,10 +89,11 @@ function chartRow(bar, longest, apply) {
     range.style.width = percent((bar.high - bar.low) / longest);
     track.append(fill, range);
   }
+  const doubt = bar.doubt && element("small", { class: "doubt" }, ` ${bar.doubt}`);
   return button(
     { "data-device": bar.device, "aria-current": bar.is_chosen, title: bar.detail ?? "" },
     () => apply(bar.changes),
-    element("span", { class: "device" }, bar.device, " ", element("small", {}, bar.memory)),
+    element("span", { class: "device" }, bar.device, " ", element("small", {}, bar.memory), doubt),
     track,
     element("b", {}, bar.text),
     element("span", { class: "cost" }, bar.cost, " ", element("small", {}, bar.price)),

@@ -1,5 +1,5 @@
 // Keeps the URL, the form and the answer in step. The URL holds the case, as in #train?model=gpt2&device=l4
-import { drawAnswer, drawChart, drawVerdict } from "./answer.js";
+import { drawAnswer, drawChart, drawRemedies, drawVerdict } from "./answer.js";
 import { ask, start, whereItRuns } from "./backend.js";
 import { acceptConfigs } from "./config.js";
 import { button, byId, element, setList, setText } from "./dom.js";
@@ -8,11 +8,12 @@ import { drawForm, fillForm, showDefaults, showFieldError } from "./form.js";
 let form;
 // Replaced at each change and never edited, so a reply is current exactly if it was asked for this object.
 let current = { kind: null, fields: {} };
-let isAsking = false;
+// The last case whose figures were shown.
+let answered = null;
 // What each tab last held.
 const remembered = new Map();
 
-// The body's state is starting, asking, charting, done or error. The style sheet fades what is not current.
+// The body's state is starting, asking, completing, done or error. The style sheet fades what is not current.
 function setState(state) {
   document.body.dataset.state = state;
   if (state === "asking") return;
@@ -35,30 +36,53 @@ function showProgress(message, share) {
   setState("starting");
 }
 
-// One request is out at a time. Changes made meanwhile are answered together, and older replies are dropped.
-async function refresh() {
-  if (document.body.dataset.state !== "starting") setState("asking");
-  if (isAsking) return;
-  isAsking = true;
-  for (let asked; asked !== current; ) {
-    asked = current;
-    await answer(asked);
-  }
-  isAsking = false;
+// Runs `task` for one case at a time. Changes made meanwhile are taken together, as the latest case.
+function oneAtATime(latest, task) {
+  let isBusy = false;
+  return async () => {
+    if (isBusy) return;
+    isBusy = true;
+    for (let asked; asked !== latest(); ) await task((asked = latest()));
+    isBusy = false;
+  };
 }
 
-async function answer(asked) {
+const refreshAnswer = oneAtATime(() => current, showAnswer);
+const refreshExtras = oneAtATime(() => answered, showExtras);
+
+async function showAnswer(asked) {
   const reply = await ask({ ask: "answer", ...asked });
   byId("progress").hidden = true;
   if (asked !== current) return;
   if (reply.error) return showError(reply.error);
   showFieldError(null);
   showDefaults(reply.defaults, reply.unused);
-  drawAnswer(reply, apply);
+  drawAnswer(reply);
+  byId("forget-config").hidden = !asked.fields.unmodelled;
   document.body.classList.add("has-answer");
-  byId("chart").classList.add("is-behind");
-  setState("charting");
+  for (const id of ["remedies", "chart", "assumptions"]) byId(id).classList.add("is-behind");
+  setState("completing");
+  answered = asked;
+  refreshExtras();
+}
 
+// These can take long, so they follow the figures.
+async function showExtras(asked) {
+  for (const step of [showRemedies, showChart, showAssumptions]) {
+    if (asked === current) await step(asked);
+  }
+  if (asked === current) setState("done");
+}
+
+async function showRemedies(asked) {
+  if (byId("remedies").hidden) return byId("remedies").replaceChildren();
+  const reply = await ask({ ask: "remedies", ...asked });
+  if (asked !== current) return;
+  drawRemedies(reply.error ? { title: `No remedies: ${reply.error.message}`, remedies: [] } : reply, apply);
+  byId("remedies").classList.remove("is-behind");
+}
+
+async function showChart(asked) {
   let chart = { bars: [], next: 0 };
   while (chart.next !== null) {
     const part = await ask({ ask: "chart", ...asked, start: chart.next });
@@ -68,13 +92,21 @@ async function answer(asked) {
   }
   drawChart(chart, apply);
   byId("chart").classList.remove("is-behind");
-  setState("done");
+}
+
+async function showAssumptions(asked) {
+  if (!byId("assumed").open) return;
+  const reply = await ask({ ask: "assumptions", ...asked });
+  if (asked !== current) return;
+  setList("assumptions", reply.assumptions ?? [reply.error.message]);
+  byId("assumptions").classList.remove("is-behind");
 }
 
 function setCase(kind, fields) {
   current = { kind, fields: Object.fromEntries(Object.entries(fields).filter(([, text]) => text !== "")) };
   remembered.set(kind, current.fields);
-  refresh();
+  if (document.body.dataset.state !== "starting") setState("asking");
+  refreshAnswer();
 }
 
 const link = () => `#${current.kind}?${new URLSearchParams(current.fields)}`;
@@ -145,9 +177,14 @@ function addControls() {
   onClick("reset", () => go(current.kind, form.tabs[current.kind].example));
   onClick("copy-command", () => copy(byId("command").textContent));
   onClick("copy-link", () => copy(new URL(link(), location).href));
+  onClick("forget-config", () => {
+    showTheAnswer();
+    apply({ unmodelled: "" });
+  });
   onClick("save-model", saveModel);
   onClick("skip", showTheAnswer);
   onClick("glance", showTheAnswer);
+  byId("assumed").addEventListener("toggle", () => answered === current && showAssumptions(current));
   acceptConfigs(form, readConfig);
   addEventListener("popstate", showLink);
   // On a phone the answer is below the form, so a bar repeats the verdict until it comes into view.

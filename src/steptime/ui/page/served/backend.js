@@ -7,7 +7,7 @@ export function start() {}
 export async function ask(request) {
   try {
     const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(request) };
-    return await (await fetch("ask", options)).json();
+    return await (await fetch(request.ask === "answer" ? "answer" : "extras", options)).json();
   } catch {
     return { error: { message: "steptime does not answer. Run `steptime ui` again, then reload this page." } };
   }
