@@ -5,12 +5,13 @@ them at once as arrays. The few whose shape follows the batch in other ways are 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple, overload
 
 from steptime.graph.batch import Batch
 from steptime.graph.graph import Launch
+from steptime.ops.collective import Collective
 from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Access, Stream
 
@@ -32,9 +33,12 @@ class Deferred(NamedTuple):
     by_tokens: bool
 
 
+#: A matmul has one token here: in m, or for a weight's gradient (layout tn) in k. A collective has one token's bytes.
+Work = Gemm | TokenStream | Collective | Deferred
+
+
 class Recorded(NamedTuple):
-    #: A matmul has one token here: in m, or for a weight's gradient (layout tn) in k.
-    work: Gemm | TokenStream | Deferred
+    work: Work
     role: str
     calls: float
 
@@ -42,48 +46,64 @@ class Recorded(NamedTuple):
 class Program:
     """Recorded kernels, with equal ones merged. Compared by identity."""
 
-    def __init__(self, records: Iterable[Recorded]) -> None:
-        merged: dict[tuple[Gemm | TokenStream | Deferred, str], float] = defaultdict(float)
+    def __init__(self, records: Iterable[Recorded], sampling: "Program | None" = None) -> None:
+        #: It follows the others, and takes only the last token of each sequence.
+        self.sampling = sampling
+        self._merged: dict[tuple[Work, str], float] = defaultdict(float)
         for work, role, calls in records:
-            merged[work, role] += calls
+            self._merged[work, role] += calls
         self.gemms: list[tuple[Gemm, str, float]] = []
         self.streams: list[tuple[TokenStream, str, float]] = []
+        self.collectives: list[tuple[Collective, str, float]] = []
         self._by_tokens: list[tuple[Deferred, float]] = []
         self._by_batch: list[tuple[Deferred, float]] = []
-        for (work, role), calls in merged.items():
+        for (work, role), calls in self._merged.items():
             if isinstance(work, TokenStream):
                 self.streams.append((work, role, calls))
             elif isinstance(work, Gemm):
                 self.gemms.append((work, role, calls))
+            elif isinstance(work, Collective):
+                self.collectives.append((work, role, calls))
             else:
                 (self._by_tokens if work.by_tokens else self._by_batch).append((work, calls))
-        self._scaled_calls = sum(calls for _, _, calls in (*self.gemms, *self.streams))
+        self._scaled_calls = sum(calls for _, _, calls in (*self.gemms, *self.streams, *self.collectives))
+
+    def split(self, roles: Container[str]) -> tuple["Program", "Program"]:
+        """The kernels that have one of `roles`, and the rest. Neither samples."""
+        records = [Recorded(work, role, calls) for (work, role), calls in self._merged.items()]
+        chosen = Program(record for record in records if record.role in roles)
+        return chosen, Program(record for record in records if record.role not in roles)
 
     def over(self, batch: Batch, chunk_tokens: int | None = None) -> "Launches":
         """One pass, or as many as `chunk_tokens` at a time takes. Chunks see the same query-key pairs as the whole."""
         if chunk_tokens is None or batch.tokens <= chunk_tokens:
-            return self._sized([Scaled(self, batch.tokens, 1)], batch)
-        full, rest = divmod(batch.tokens, chunk_tokens)
-        chunks = [Scaled(self, chunk_tokens, full)]
-        return self._sized([*chunks, Scaled(self, rest, 1)] if rest else chunks, batch)
+            passes = [Scaled(self, batch.tokens, 1)]
+        else:
+            full, rest = divmod(batch.tokens, chunk_tokens)
+            passes = [Scaled(self, chunk_tokens, full)]
+            if rest:
+                passes.append(Scaled(self, rest, 1))
+        if self.sampling:
+            passes.append(Scaled(self.sampling, batch.sequences, 1))
+        return self._sized(passes, batch)
 
     def tokenwise(self, tokens: float, passes: float = 1) -> "Launches":
         """Only the kernels that treat each token alone."""
         return self._sized([Scaled(self, tokens, passes)], None)
 
     def sequencewise(self, batch: Batch) -> "Launches":
-        """Only the others: attention, scans, and the logits of each sequence."""
+        """Only those that mix the tokens of a sequence: attention and scans."""
         return self._sized([], batch)
 
     def _sized(self, scaled: list["Scaled"], batch: Batch | None) -> "Launches":
         listed: list[Launch] = []
         calls = 0.0
-        for _, tokens, passes in scaled:
-            calls += passes * self._scaled_calls
-            for work, layers in self._by_tokens:
-                calls += _extend(listed, work.function(tokens, *work.arguments), layers * passes)
-        for work, layers in self._by_batch if batch else ():
-            calls += _extend(listed, work.function(batch, *work.arguments), layers)
+        for program, tokens, passes in scaled:
+            calls += passes * program._scaled_calls
+            for (function, arguments, _), layers in program._by_tokens:
+                calls += _extend(listed, function(tokens, *arguments), layers * passes)
+        for (function, arguments, _), layers in self._by_batch if batch else ():
+            calls += _extend(listed, function(batch, *arguments), layers)
         return Launches(scaled if self._scaled_calls else [], [listed] if listed else [], calls)
 
 
@@ -96,7 +116,7 @@ def _extend(listed: list[Launch], launches: Iterable[Launch], times: float) -> f
 
 
 class Scaled(NamedTuple):
-    """A program's matmuls and streams, run `passes` times over `tokens` tokens."""
+    """A program's matmuls, streams and collectives, run `passes` times over `tokens` tokens."""
 
     program: Program
     tokens: float
@@ -110,6 +130,8 @@ class Scaled(NamedTuple):
         for stream, role, calls in self.program.streams:
             moved = stream.token_bytes * self.tokens + stream.fixed_bytes
             yield Launch(Stream(moved, stream.access, new_share=stream.new_share), role, calls * self.passes)
+        for collective, role, calls in self.program.collectives:
+            yield Launch(collective._replace(bytes=collective.bytes * self.tokens), role, calls * self.passes)
 
 
 class Launches(Sequence[Launch]):

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from steptime.graph.batch import Batch
-from steptime.graph.blocks.head import trace_embedding, trace_final_norm, trace_sampling
+from steptime.graph.blocks.head import sampling_program, trace_embedding, trace_final_norm
 from steptime.graph.blocks.layer import trace_layer
 from steptime.graph.blocks.loss import WHOLE_LOSSES, LossPass, trace_loss
 from steptime.graph.footprint import Bytes
@@ -50,8 +50,8 @@ class TrainingPass(NamedTuple):
 @lru_cache(maxsize=1024)
 def inference_pass(model: Architecture, setup: PassSetup) -> InferencePass:
     layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
-    trace_sampling(ends, model)
-    return InferencePass(layers, Program(record for tape in (*layers, ends) for record in tape.forward.records))
+    records = (record for tape in (*layers, ends) for record in tape.forward.records)
+    return InferencePass(layers, Program(records, sampling_program(model, setup)))
 
 
 @lru_cache(maxsize=1024)

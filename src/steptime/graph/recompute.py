@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from steptime.graph.footprint import Bytes
 from steptime.graph.launches import Deferred, Recorded
 from steptime.graph.tape import Tape
+from steptime.ops.collective import Collective
 from steptime.ops.gemm import Gemm
 
 #: until_saved: torch's non-reentrant checkpoint, which stops at the last saved tensor. whole: the entire layer.
@@ -46,7 +47,7 @@ def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> RecomputeSplit:
     skipped: list[Recorded] = []
     kept_values, matmuls, after_attention = 0.0, 0, False
     for place, record in enumerate(tape.forward.records):
-        keeps = _mixes_tokens(record) or record.role in ("reduce_scatter", "all_to_all")
+        keeps = _mixes_tokens(record) or _is_collective(record, "reduce_scatter", "all_to_all")
         if isinstance(gemm := record.work, Gemm):
             keeps, matmuls = matmuls % 2 == 0, matmuls + 1
             # Attention's output is the next matmul's input.
@@ -54,8 +55,12 @@ def _alternate_matmuls(tape: Tape, input_bytes: Bytes) -> RecomputeSplit:
             after_attention = False
         after_attention = after_attention or _mixes_tokens(record)
         (skipped if keeps or place >= tape.replayed else replayed).append(record)
-    sums = [record.role for record in tape.forward.records].count("reduce_scatter")
+    sums = sum(1 for record in tape.forward.records if _is_collective(record, "reduce_scatter"))
     return RecomputeSplit(replayed, skipped, input_bytes * (1 + sums) + Bytes(kept_values * tape.size))
+
+
+def _is_collective(record: Recorded, *ops: str) -> bool:
+    return isinstance(record.work, Collective) and record.work.op in ops
 
 
 def _mixes_tokens(record: Recorded) -> bool:

@@ -11,9 +11,8 @@ from typing import NamedTuple, TypeVarTuple
 from steptime.graph.batch import Batch
 from steptime.graph.footprint import NO_BYTES, Bytes, Footprint
 from steptime.graph.graph import Launch
-from steptime.graph.launches import Deferred, Recorded, TokenStream
+from steptime.graph.launches import Deferred, Recorded, TokenStream, Work
 from steptime.graph.setup import PassSetup
-from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Access, Stream
 
 Arguments = TypeVarTuple("Arguments")
@@ -53,7 +52,7 @@ class Recorder:
         self.runs = runs
         self.records: list[Recorded] = []
 
-    def record(self, role: str, work: Gemm | TokenStream | Deferred, calls: float = 1) -> None:
+    def record(self, role: str, work: Work, calls: float = 1) -> None:
         if calls and self.runs:
             self.records.append(Recorded(work, role, calls))
 
@@ -74,9 +73,11 @@ class Recorder:
     def tiny(self, role: str, calls: float) -> None:
         self.record(role, TokenStream(0, _TINY_BYTES), calls)
 
-    def by_tokens(self, function: Callable[[float, *Arguments], Iterable[Launch]], *arguments: *Arguments) -> None:
+    def by_tokens(
+        self, role: str, function: Callable[[float, *Arguments], Iterable[Launch]], *arguments: *Arguments
+    ) -> None:
         """For launches that depend on the number of tokens, but not in proportion. Arguments must be hashable."""
-        self.record("", Deferred(function, arguments, by_tokens=True))
+        self.record(role, Deferred(function, arguments, by_tokens=True))
 
     def by_batch(self, function: Callable[[Batch, *Arguments], Iterable[Launch]], *arguments: *Arguments) -> None:
         """For launches that depend on the sequences' lengths."""

@@ -1,7 +1,7 @@
 """Prices many lists of launches at once. Whatever several of them share is priced once."""
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from steptime.graph.graph import KERNEL_KINDS, Launch
 from steptime.graph.launches import Launches, Program
 from steptime.ops.attention import FusedAttention
+from steptime.ops.collective import Collective
 from steptime.ops.gemm import Gemm
+from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
-from steptime.prediction.cost.columns import GemmColumns, StreamColumns, gemm_table, stream_table
+from steptime.prediction.cost.columns import TABLE_OF, CollectiveColumns, GemmColumns, StreamColumns
 from steptime.prediction.cost.common import Array, Timer
 from steptime.prediction.cost.table import KernelTable
 from steptime.spec.constant import Constants
@@ -20,17 +22,19 @@ from steptime.spec.device import Device
 
 _MATMUL, _EXPERTS, _ATTENTION, _STREAM, _COLLECTIVE = range(len(KERNEL_KINDS))
 _KINDS: dict[type, int] = {Gemm: _MATMUL, FusedAttention: _ATTENTION, Stream: _STREAM}
+# A program's table has two columns before those of its kind of operator. Its bytes column holds only the fixed part.
+_CALLS, _TOKEN_BYTES, _SHAPE = 0, 1, slice(2, None)
 
 
-class _ProgramArrays(NamedTuple):
-    """A program's kernels for one token."""
+class _Kernels(NamedTuple):
+    """The kernels of one timer. Each array has an item for each."""
 
-    gemms: Array
-    gemm_calls: Array
-    #: Their bytes are the fixed part.
-    streams: Array
-    stream_token_bytes: Array
-    stream_calls: Array
+    table: KernelTable
+    #: The part that it belongs to, and its calls there.
+    part: NDArray[np.intp]
+    calls: Array
+    #: Its place in `KERNEL_KINDS`.
+    kind: NDArray[np.intp]
 
 
 class Queues:
@@ -72,88 +76,101 @@ class Queues:
     def build(self, device: Device) -> None:
         queues, parts, self._times = np.array(self._terms, dtype=float).reshape(-1, 3).T
         self._term_queue, self._term_part = queues.astype(np.intp), parts.astype(np.intp)
-        self._timers = list(self._lists | self._programs)
-        self._tables = [self._table(device, timer) for timer in self._timers]
+        self._kernels = [self._kernels_of(device, timer) for timer in self._lists | self._programs]
 
     def inputs(self, constants: Constants) -> list[object]:
         """The values that `time_us` and `kind_us` depend on."""
-        return [table.inputs(constants) for table, _, _ in self._tables]
+        return [kernels.table.inputs(constants) for kernels in self._kernels]
 
     def time_us(self, constants: Constants) -> Array:
         parts = np.zeros(len(self._parts))
-        for table, owners, calls in self._tables:
-            parts += np.bincount(owners, table.time_us(constants) * calls, len(parts))
-        return self._summed(parts)
+        for table, part, calls, _ in self._kernels:
+            parts += np.bincount(part, table.time_us(constants) * calls, len(parts))
+        return np.bincount(self._term_queue, parts[self._term_part] * self._times, len(self._queues)).astype(float)
 
     def kind_us(self, constants: Constants) -> Array:
         """The same as [kind of kernel, queue]."""
         parts = np.zeros(len(KERNEL_KINDS) * len(self._parts))
-        for (table, owners, calls), kinds in zip(self._tables, self._kinds, strict=True):
-            parts += np.bincount(kinds * len(self._parts) + owners, table.time_us(constants) * calls, len(parts))
+        for table, part, calls, kind in self._kernels:
+            parts += np.bincount(kind * len(self._parts) + part, table.time_us(constants) * calls, len(parts))
         terms = parts.reshape(len(KERNEL_KINDS), -1)[:, self._term_part] * self._times
-        slots = self._term_queue + len(self._queues) * np.arange(len(KERNEL_KINDS))[:, None]
-        sums = np.bincount(slots.ravel(), terms.ravel(), len(KERNEL_KINDS) * len(self._queues))
+        sums = np.bincount(self._kind_slots, terms.ravel(), len(KERNEL_KINDS) * len(self._queues))
         return sums.reshape(len(KERNEL_KINDS), -1).astype(float, copy=False)
 
-    def _summed(self, parts: Array) -> Array:
-        return np.bincount(self._term_queue, parts[self._term_part] * self._times, len(self._queues)).astype(float)
-
     @cached_property
-    def _kinds(self) -> list[NDArray[np.intp]]:
-        """For each table, its kernels' places in `KERNEL_KINDS`."""
-        found = []
-        for timer in self._timers:
-            kinds = [_kind(launch) for _, listed in self._lists.get(timer, []) for launch in listed]
-            programs = [program for _, program, _ in self._programs.get(timer, [])]
-            kinds += [_MATMUL] * sum(len(program.gemms) for program in programs)
-            kinds += [_STREAM] * sum(len(program.streams) for program in programs)
-            found.append(np.array(kinds, dtype=np.intp))
-        return found
+    def _kind_slots(self) -> NDArray[np.intp]:
+        return (self._term_queue + len(self._queues) * np.arange(len(KERNEL_KINDS))[:, None]).ravel()
 
-    def _table(self, device: Device, timer: Timer) -> tuple[KernelTable, NDArray[np.intp], Array]:
-        """With the part that owns each of the table's kernels, and its calls there."""
+    def _kernels_of(self, device: Device, timer: Timer) -> _Kernels:
         lists = self._lists.get(timer, [])
         launches = [launch for _, listed in lists for launch in listed]
         operators = [launch.op for launch in launches]
-        owners = np.array([part for part, listed in lists for _ in listed], dtype=np.intp)
-        calls = np.array([launch.calls for launch in launches], dtype=float)
-        if timer not in self._programs:
-            return KernelTable(operators, device, timer), owners, calls
-        parts, programs, tokens = zip(*self._programs[timer], strict=True)
-        arrays = [_arrays(program) for program in programs]
-        gemms, gemm_calls, streams, token_bytes, stream_calls = (
-            np.concatenate(pieces, axis=-1) for pieces in zip(*arrays, strict=True)
-        )
-        gemm_counts = [len(program.gemms) for program in programs]
-        stream_counts = [len(program.streams) for program in programs]
-        part_numbers, token_counts = np.array(parts), np.array(tokens, dtype=float)
-        _size_gemms(GemmColumns(*gemms), np.ceil(token_counts).repeat(gemm_counts))
-        StreamColumns(*streams).bytes[:] += token_bytes * token_counts.repeat(stream_counts)
-        return (
-            KernelTable(operators, device, timer, gemms, streams),
-            np.concatenate([owners, part_numbers.repeat(gemm_counts), part_numbers.repeat(stream_counts)]),
-            np.concatenate([calls, gemm_calls, stream_calls]),
-        )
+        parts = [np.array([part for part, listed in lists for _ in listed], dtype=np.intp)]
+        calls = [np.array([launch.calls for launch in launches], dtype=float)]
+        kinds = [_kind(type(op), role) for op, role, _ in launches]
+        tables = {}
+        for operator, table, part in _sized_programs(self._programs.get(timer, [])):
+            tables[operator] = table[_SHAPE]
+            parts.append(part)
+            calls.append(table[_CALLS])
+            kinds += [_kind(operator)] * len(part)
+        kernels = KernelTable(operators, device, timer, tables)
+        return _Kernels(kernels, np.concatenate(parts), np.concatenate(calls), np.fromiter(kinds, np.intp, len(kinds)))
 
 
-def _kind(launch: Launch) -> int:
-    op = launch.op
-    return _EXPERTS if isinstance(op, Gemm) and launch.role == "experts" else _KINDS.get(type(op), _COLLECTIVE)
+def _kind(operator: type, role: str = "") -> int:
+    return _EXPERTS if role == "experts" and operator is Gemm else _KINDS.get(operator, _COLLECTIVE)
 
 
-def _size_gemms(gemms: GemmColumns, tokens: Array) -> None:
-    """A weight's gradient sums over the tokens. Every other matmul has a row for each."""
-    np.copyto(gemms.k, tokens, where=gemms.transposed > 0)
-    np.copyto(gemms.m, tokens, where=gemms.transposed == 0)
+def _sized_programs(programs: list[tuple[int, Program, float]]) -> Iterator[tuple[type, Array, NDArray[np.intp]]]:
+    """For each kind of operator, one table of all the programs at their tokens, and the part that each kernel is in."""
+    if not programs:
+        return
+    parts, distinct, tokens = zip(*programs, strict=True)
+    part_numbers, token_counts = np.array(parts), np.array(tokens, dtype=float)
+    by_operator = zip(*map(_tables_of, distinct), strict=True)
+    for operator, pieces in zip((Gemm, Stream, Collective), by_operator, strict=True):
+        counts = [piece.shape[1] for piece in pieces]
+        if any(counts):
+            table, counts_array = np.concatenate(pieces, axis=1), np.array(counts)
+            _size(operator, table, token_counts.repeat(counts_array))
+            yield operator, table, part_numbers.repeat(counts_array)
+
+
+def _size(operator: type, table: Array, tokens: Array) -> None:
+    if operator is Gemm:
+        # A weight's gradient sums over the tokens. Every other matmul has a row for each.
+        gemms, rows = GemmColumns(*table[_SHAPE]), np.ceil(tokens)
+        np.copyto(gemms.k, rows, where=gemms.transposed > 0)
+        np.copyto(gemms.m, rows, where=gemms.transposed == 0)
+    else:
+        columns = StreamColumns if operator is Stream else CollectiveColumns
+        table[_SHAPE][columns._fields.index("bytes")] += table[_TOKEN_BYTES] * tokens
 
 
 @lru_cache(maxsize=8192)
-def _arrays(program: Program) -> _ProgramArrays:
-    streams = [stream for stream, _, _ in program.streams]
-    return _ProgramArrays(
-        gemms=gemm_table([gemm for gemm, _, _ in program.gemms]),
-        gemm_calls=np.array([calls for _, _, calls in program.gemms], dtype=float),
-        streams=stream_table([Stream(one.fixed_bytes, one.access, new_share=one.new_share) for one in streams]),
-        stream_token_bytes=np.array([stream.token_bytes for stream in streams], dtype=float),
-        stream_calls=np.array([calls for _, _, calls in program.streams], dtype=float),
+def _tables_of(program: Program) -> tuple[Array, Array, Array]:
+    """Its matmuls, streams and collectives."""
+    return (
+        _table(Gemm, [(calls, 0, gemm) for gemm, _, calls in program.gemms]),
+        _table(
+            Stream,
+            [
+                (calls, one.token_bytes, Stream(one.fixed_bytes, one.access, new_share=one.new_share))
+                for one, _, calls in program.streams
+            ],
+        ),
+        _table(Collective, [(calls, one.bytes, one._replace(bytes=0)) for one, _, calls in program.collectives]),
     )
+
+
+def _table(operator: type, kernels: list[tuple[float, float, Operator]]) -> Array:
+    if not kernels:
+        return _empty_table(operator)
+    calls, token_bytes, operators = zip(*kernels, strict=True)
+    return np.concatenate([(calls, token_bytes), TABLE_OF[operator](operators)])
+
+
+@cache
+def _empty_table(operator: type) -> Array:
+    return np.concatenate([((), ()), TABLE_OF[operator](())])

@@ -76,7 +76,9 @@ def _trace_magnitude(tape: Tape, linear: Linear, dtype: str, *, recomputes_base:
     """peft's DoraLinearLayer divides by the norm of W + BA, which it builds whole in each forward pass."""
     assert tape.setup.adapters
     size, weights = DTYPE_BYTES[dtype], linear.inputs * linear.outputs
-    tape.forward.by_tokens(_whole_update, Gemm(linear.outputs, linear.inputs, tape.setup.adapters.rank, dtype, "nn"))
+    tape.forward.by_tokens(
+        "lora", _whole_update, Gemm(linear.outputs, linear.inputs, tape.setup.adapters.rank, dtype, "nn")
+    )
     building = (KernelRow("cast or scale", size, size, calls=2), KernelRow("add", 2 * size, size))
     tape.forward.on_weights("lora", weights, *building, KernelRow("norm", size, access="reduction"))
     tape.both("lora", linear.outputs, KernelRow("rescale each result, and add", 2 * size, size, calls=3))

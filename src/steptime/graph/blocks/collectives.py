@@ -1,9 +1,6 @@
 """The transfers that join the shards of a block."""
 
-from steptime.graph.graph import Launch
-from steptime.graph.launches import Deferred
 from steptime.graph.parallel import Axis
-from steptime.graph.setup import PassSetup
 from steptime.graph.tape import KernelRow, Recorder, Tape
 from steptime.spec.blocks import Attention, LatentAttention, Mixer
 
@@ -105,14 +102,9 @@ def trace_expert_exchange(tape: Tape, rows_per_token: float, hidden: int, active
 def _record(
     tape: Tape, direction: Recorder, axis: Axis, op: str, token_bytes: float, calls: int = 1, fanout: int = 1
 ) -> None:
-    direction.record(op, Deferred(_launches, (tape.setup, axis, op, token_bytes, fanout), by_tokens=True), calls)
-
-
-def _launches(tokens: float, setup: PassSetup, axis: Axis, op: str, token_bytes: float, fanout: int) -> list[Launch]:
-    kernels = setup.kernels
-    collective = setup.parallel.collective(
-        axis, op, tokens * token_bytes, kernels.all_reduce if op == "all_reduce" else "nccl"
-    )
+    setup, kernels = tape.setup, tape.kernels
+    collective = setup.parallel.collective(axis, op, token_bytes, kernels.all_reduce if op == "all_reduce" else "nccl")
     exposed_by = _EXPOSED_BY[axis] if axis in kernels.overlapped_axes else None
     # A training step has several axes, and its explanation tells them apart.
-    return [Launch(collective._replace(fanout=fanout, exposed_by=exposed_by), f"{axis} {op}" if setup.training else op)]
+    role = f"{axis} {op}" if setup.training else op
+    direction.record(role, collective._replace(fanout=fanout, exposed_by=exposed_by), calls)

@@ -175,8 +175,8 @@ def _trace_grouped(tape: Tape, grouped: _Grouped) -> None:
         scratch=operands + Bytes(fixed=stack if rank else 0),
         gradient=weight_gradient + adapter_params * 4,
     )
-    tape.forward.by_tokens(_forward_launches, grouped)
-    tape.backward.by_tokens(_backward_launches, grouped)
+    tape.forward.by_tokens("experts", _forward_launches, grouped)
+    tape.backward.by_tokens("experts", _backward_launches, grouped)
     if linear.bias and tape.kernels.experts != "fused":
         gather = KernelRow("gather each row's bias", size, size, "strided")
         tape.forward.streams("experts", rows * linear.outputs, gather, KernelRow("add it", 2 * size, size, "strided"))

@@ -1,20 +1,17 @@
 """The two ends of a model: the embeddings, and the final norm with the logits that generation samples from."""
 
-from steptime.graph.batch import Batch
 from steptime.graph.blocks.collectives import trace_gather, trace_sum
 from steptime.graph.blocks.linear import AUTOCAST
-from steptime.graph.blocks.matmul import product_launches
+from steptime.graph.blocks.matmul import packed, product_of_tokens
 from steptime.graph.blocks.norm import trace_norm
 from steptime.graph.blocks.pointwise import trace_dropout
 from steptime.graph.footprint import Bytes
-from steptime.graph.graph import Launch
-from steptime.graph.launches import TokenStream
+from steptime.graph.launches import Program, TokenStream
 from steptime.graph.setup import PassSetup
 from steptime.graph.storage import head_of
-from steptime.graph.tape import KernelRow, Tape, stream_launches
+from steptime.graph.tape import KernelRow, Tape
 from steptime.ops.gemm import Gemm
 from steptime.spec.architecture import Architecture
-from steptime.spec.blocks import Linear
 
 
 def trace_embedding(tape: Tape, model: Architecture) -> None:
@@ -46,16 +43,17 @@ def trace_final_norm(tape: Tape, model: Architecture) -> None:
         tape.hold(saved=Bytes(fixed=weights * tape.size))
 
 
-def trace_sampling(tape: Tape, model: Architecture) -> None:
-    """Logits for the last position of each sequence, and a greedy choice among them."""
-    tape.forward.by_batch(_sample, tape.setup, head_of(model))
-
-
-def _sample(batch: Batch, setup: PassSetup, head: Linear) -> list[Launch]:
-    gemm, parallel = Gemm(batch.sequences, head.outputs, head.inputs, setup.matmul), setup.parallel
-    launches = product_launches(setup, "lm_head", gemm, setup.storage.stored("head", head))
-    logits = batch.sequences * head.outputs * parallel.tp
+def sampling_program(model: Architecture, setup: PassSetup) -> Program:
+    """Logits for the last position of one sequence, and a greedy choice among them."""
+    tape, head, parallel = Tape(setup), head_of(model), setup.parallel
+    gemm, stored = Gemm(1, head.outputs, head.inputs, setup.matmul), setup.storage.stored("head", head)
+    if setup.storage.unpacking.covers(stored):
+        tape.forward.by_tokens("lm_head", product_of_tokens, setup, "lm_head", gemm, stored)
+    else:
+        tape.forward.record("lm_head", packed(setup, gemm, stored))
+    logits = head.outputs * parallel.tp
     if parallel.tp > 1:
-        launches.append(Launch(parallel.collective("tp", "all_gather", logits * setup.size), "all_gather"))
+        tape.forward.record("all_gather", parallel.collective("tp", "all_gather", logits * setup.size))
     choose = KernelRow("widen, choose, advance", reads=4, access="reduction", calls=setup.kernels.sampling)
-    return launches + stream_launches("sampling", logits, choose)
+    tape.forward.streams("sampling", logits, choose)
+    return Program(tape.forward.records)

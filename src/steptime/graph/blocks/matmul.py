@@ -40,12 +40,12 @@ def trace_product(tape: Tape, role: str, linear: Linear, stored: WeightFormat | 
     if not unpacking.covers(stored):
         tape.forward.record(role, packed(setup, gemm, stored))
     elif unpacking.direct_rows:
-        tape.forward.by_tokens(_product_of_tokens, setup, role, gemm, stored)
+        tape.forward.by_tokens(role, product_of_tokens, setup, role, gemm, stored)
     else:
         tape.forward.record(role, gemm)
 
 
-def _product_of_tokens(
+def product_of_tokens(
     tokens: float, setup: PassSetup, role: str, gemm: Gemm, stored: WeightFormat | None
 ) -> list[Launch]:
     return product_launches(setup, role, gemm._replace(m=ceil(tokens)), stored)

@@ -16,7 +16,6 @@ from steptime.graph.launches import Launches, Program
 from steptime.graph.replica import Replica
 from steptime.serving.steps import StepShape
 
-_HEAD_ROLES = ("lm_head", "all_gather", "sampling")
 _ROUTED_ROLES = ("experts", "all_to_all", "all_gather")
 
 
@@ -53,6 +52,10 @@ class ServerPasses:
     def _program(self) -> Program:
         return self.replica.forward.program
 
+    @cached_property
+    def _routed_and_rest(self) -> tuple[Program, Program]:
+        return self._program.split(_ROUTED_ROLES)
+
     def sizes(self, step: StepShape) -> PartSizes:
         lanes, fed = self.lanes, 1 + self.speculative_tokens
         decoding = ceil(step.decoding / lanes)
@@ -76,28 +79,23 @@ class ServerPasses:
         return self.engine.step(self.replica, self.options, launches, work)
 
     def tokenwise(self, tokens: int) -> Launches:
-        whole, parallel = self._program.tokenwise(tokens), self.replica.setup.parallel
-        listed = [launch for launches in whole.lists for launch in launches if launch.role not in _ROUTED_ROLES]
-        if parallel.pp > 1:
-            hidden_bytes = tokens * self.replica.model.hidden * self.replica.setup.size
-            # Each hands on the residual stream and the last block's output.
-            listed.append(Launch(parallel.collective("pp", "send", 2 * hidden_bytes), "send", parallel.pp - 1))
-        return Launches(whole.scaled, [listed], whole.calls - self._routed_of(whole).calls)
+        launches, parallel = self._routed_and_rest[1].tokenwise(tokens), self.replica.setup.parallel
+        if parallel.pp == 1:
+            return launches
+        # Each stage hands on the residual stream and the last block's output.
+        send = parallel.collective("pp", "send", 2 * tokens * self.replica.model.hidden * self.replica.setup.size)
+        return launches + Launches.of([Launch(send, "send", parallel.pp - 1)])
 
     def routed(self, tokens: int) -> Launches:
-        return self._routed_of(self._program.tokenwise(tokens / self.replica.setup.parallel.dp))
-
-    @staticmethod
-    def _routed_of(whole: Launches) -> Launches:
-        return Launches.of([launch for launches in whole.lists for launch in launches if launch.role in _ROUTED_ROLES])
+        return self._routed_and_rest[0].tokenwise(tokens / self.replica.setup.parallel.dp)
 
     def head(self, rows: int) -> Launches:
-        launches = self._program.sequencewise(Batch.of(rows, 1, 1))
-        return Launches.of([launch for launch in launches if launch.role in _HEAD_ROLES])
+        assert self._program.sampling
+        return self._program.sampling.tokenwise(rows)
 
     def decode_attention(self, requests: int, context: int) -> Launches:
         """Drafted tokens are checked in the same read of the cache. The drafting itself is counted here too."""
-        attention = self._attention(Batch.of(requests, 1, context))
+        attention = self._program.sequencewise(Batch.of(requests, 1, context))
         if not (drafts := self.speculative_tokens):
             return attention
         # An EAGLE or multi-token-prediction head is one more layer, which runs once for each drafted token.
@@ -109,8 +107,5 @@ class ServerPasses:
     def prompt_attention(self, tokens: int, keys: int) -> Launches:
         """The simplest batch of `tokens` in which a token sees `keys` keys on average."""
         if 2 * keys < tokens:
-            return self._attention(Batch.of(round(tokens / (2 * keys)), 2 * keys))
-        return self._attention(Batch.of(1, tokens, keys - tokens // 2))
-
-    def _attention(self, batch: Batch) -> Launches:
-        return Launches.of([launch for launch in self._program.sequencewise(batch) if launch.role not in _HEAD_ROLES])
+            return self._program.sequencewise(Batch.of(round(tokens / (2 * keys)), 2 * keys))
+        return self._program.sequencewise(Batch.of(1, tokens, keys - tokens // 2))

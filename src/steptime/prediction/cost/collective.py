@@ -1,22 +1,15 @@
 """Collectives: latency by hops, plus bytes over the slowest link, under the faster of NCCL's protocols."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from steptime.ops.collective import Collective
+from steptime.prediction.cost.columns import EXPOSED_BY, CollectiveColumns
 from steptime.prediction.cost.common import Array, Cost, Timer
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
 from steptime.spec.network import reached_gbps
 
-_EXPOSED = (
-    Constant("tp_exposed_share", "share", 0.5, 0.4, "engine", "Of tensor parallelism's overlapped transfers.", 1),
-    Constant("cp_exposed_share", "share", 0.5, 0.5, "engine", "Of the keys' ring under context parallelism.", 1),
-    Constant("pp_exposed_share", "share", 0.3, 0.6, "engine", "Of an interleaved pipeline's sends.", 1),
-)
-_EXPOSED_PLACES = {None: 0} | {constant.name: place for place, constant in enumerate(_EXPOSED, start=1)}
 _READS = (
     Constant("collective_floor_us", "us", 5.5, 0.3, "device", "The shortest NCCL kernel."),
     Constant("collective_hop_us", "us", 1.0, 0.4, "device", "One step of a ring, for small messages."),
@@ -42,7 +35,9 @@ _READS = (
     Constant("network_hop_us", "us", 10, 0.6, "host", "One step of a tree across nodes."),
     Constant("network_scale_loss", "share", 0.04, 0.8, "engine", "Of that rate, lost at each doubling of nodes.", 0.5),
     Constant("all_to_all_efficiency", "speedup", 0.7, 0.3, "engine", "All-to-all's rate against all-gather's.", 1.2),
-    *_EXPOSED,
+    Constant("tp_exposed_share", "share", 0.5, 0.4, "engine", "Of tensor parallelism's overlapped transfers.", 1),
+    Constant("cp_exposed_share", "share", 0.5, 0.5, "engine", "Of the keys' ring under context parallelism.", 1),
+    Constant("pp_exposed_share", "share", 0.3, 0.6, "engine", "Of an interleaved pipeline's sends.", 1),
 )
 # vLLM's custom all-reduce leaves larger buffers to NCCL, and so it does more than two GPUs on PCIe.
 _CUSTOM_LIMIT_BYTES = 8 * 2**20
@@ -52,41 +47,48 @@ _LONGEST_RING = 8
 _PCIE_SMALL_SHARE = 0.55
 
 
+class _Network(NamedTuple):
+    """The part of each collective that crosses between nodes."""
+
+    #: That one GPU sends.
+    bytes: Array
+    hops: Array
+    #: Of the number of nodes, from two.
+    doublings: Array
+
+
 class CollectiveCost:
     reads: ClassVar[tuple[Constant, ...]] = _READS
 
-    def __init__(self, operators: Sequence[Collective], device: Device, timer: Timer) -> None:
-        self.device = device
-        columns = [(op.bytes, op.gpus, op.nodes, op.spanned_nodes or op.nodes, op.fanout) for op in operators]
-        size, gpus, nodes, spanned, fanout = np.array(columns, dtype=float).T.copy()
-        kinds = np.array([op.op for op in operators])
-        self.reduces, self.exchanges, sends = kinds == "all_reduce", kinds == "all_to_all", kinds == "send"
-        self.exposure = np.array([_EXPOSED_PLACES[op.exposed_by] for op in operators])
-        custom = np.array([op.library == "custom" for op in operators])
-        # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
-        nodes = np.minimum(nodes, np.ceil(spanned / max((device.nvlink_domain or 0) // device.gpus_per_node, 1)))
+    def __init__(self, table: Array, device: Device, timer: Timer) -> None:
+        self.device, columns = device, CollectiveColumns(*table)
+        size, gpus, nodes, fanout = columns.bytes, columns.gpus, columns.nodes, columns.fanout
+        self.reduces, self.exchanges = columns.is_all_reduce, columns.is_all_to_all
+        self.exposure = columns.exposed_by_code.astype(np.intp)
+        if device.nvlink_domain:
+            # Nodes that share an NVLink domain, such as a GB200 rack, act as one. Only what leaves it uses the network.
+            domain_nodes = max(device.nvlink_domain // device.gpus_per_node, 1)
+            nodes = np.minimum(nodes, np.ceil(columns.spanned_nodes / domain_nodes))
         self.local = np.maximum(gpus / nodes, 1)
-        passes = 1 + self.reduces
+        passes, doublings = 1 + self.reduces, np.log2(self.local)
         self.active = gpus > 1
-        bus_bytes = np.where(sends, size, size * passes * _share_sent(gpus, fanout))
-        # Past a ring of eight, NCCL joins rings by a tree, whose depth grows with each doubling.
-        ring = np.minimum(self.local, _LONGEST_RING) if device.nvlink_domain else self.local
-        self.hops = np.where(self.exchanges, 1, passes * (ring - 1 + np.log2(self.local / ring)))
+        bus_bytes = np.where(columns.is_send, size, size * passes * _share_sent(gpus, fanout))
+        ring_hops = self.local - 1
+        if device.nvlink_domain:
+            # Past a ring of eight, NCCL joins rings by a tree, whose depth grows with each doubling.
+            ring = np.minimum(self.local, _LONGEST_RING)
+            ring_hops = ring - 1 + np.log2(self.local / ring)
+        self.hops = np.where(self.exchanges, 1, passes * ring_hops)
         self.channels = np.minimum(size / _ALL_CHANNELS_BYTES, 1)
-        self.network_hops = passes * np.log2(nodes)
-        # Each GPU of a node sends its own share through its own adapter.
-        self.network_bytes = size * passes * np.where(self.reduces, 1 - 1 / nodes, 1 - 1 / gpus) / self.local
-        # Nothing is shared when each GPU has bytes of its own for the others.
-        self.network_bytes = np.where(self.exchanges, size * _share_sent(nodes, fanout), self.network_bytes)
-        self.network_bytes = np.where(sends, size, self.network_bytes) * (nodes > 1)
-        self.node_doublings = np.maximum(np.log2(nodes) - 1, 0)
+        self.network = _over_network(columns, nodes, self.local) if nodes.max() > 1 else None
         self.link_bytes = bus_bytes * (self.local > 1)
         self.on_pcie = (self.local > 2) if device.link == "bridge" else np.full(len(size), device.link == "pcie")
         self.pcie_gbps = device.host_link_gbps if device.link == "bridge" else device.link_gbps
         # How far the group has grown from two GPUs to four, and from four to eight.
-        self.quad, self.octet = (np.clip(np.log2(self.local) - step, 0, 1) for step in (1, 2))
-        self.custom = custom & self.reduces & (nodes == 1) & ~(self.on_pcie & (gpus > 2))
+        self.quad, self.octet = (np.minimum(np.maximum(doublings - step, 0), 1) for step in (1, 2))
+        self.custom = (columns.is_custom * self.reduces > 0) & (nodes == 1) & ~(self.on_pcie & (gpus > 2))
         self.custom &= size < _CUSTOM_LIMIT_BYTES
+        self.any_custom = bool(self.custom.any())
         # A switch that sums halves an all-reduce's traffic, so only one pass is certain to cross the link.
         self.least_us = np.where(self.exposure, 0, self.link_bytes / passes / (device.link_gbps * 1e3))
 
@@ -97,21 +99,24 @@ class CollectiveCost:
         small_share = np.where(self.on_pcie, _PCIE_SMALL_SHARE, c["collective_small_share"])
         small = wire / np.minimum(small_share * c["collective_ring_gain"] ** (self.quad + self.octet), 0.8)
         link = np.minimum(small, c["collective_bulk_us"] + wire + ramp)
-        link = np.maximum(link, self._network_us(c)) / np.where(self.exchanges, c["all_to_all_efficiency"], 1)
         latency = c["collective_floor_us"] + self.hops * c["collective_hop_us"]
-        latency += self.network_hops * c["network_hop_us"] + self.channels * c["collective_channels_us"]
+        latency += self.channels * c["collective_channels_us"]
+        if self.network:
+            link = np.maximum(link, self._network_us(c, self.network))
+            latency += self.network.hops * c["network_hop_us"]
+        link /= np.where(self.exchanges, c["all_to_all_efficiency"], 1)
         time = latency + link
-        if self.custom.any():
+        if self.any_custom:
             custom_rate = np.where(self.on_pcie, rate, self.device.link_gbps * 1e3 * c["custom_efficiency"])
             custom = c["custom_floor_us"] + self.link_bytes / custom_rate
             time = np.where(self.custom, np.minimum(time, custom), time)
-        exposed = np.array([1, *(c[constant.name] for constant in _EXPOSED)])[self.exposure]
+        exposed = np.array([c[name] if name else 1 for name in EXPOSED_BY])[self.exposure]
         return Cost(time * self.active * exposed, {"latency": latency, "link": link})
 
-    def _network_us(self, c: Constants) -> Array:
+    def _network_us(self, c: Constants, network: _Network) -> Array:
         """More nodes cross more switches, where flows collide, and all wait for the slowest."""
         gbps = reached_gbps(self.device) if self.device.network_gbit else c["network_gbps"]
-        time: Array = self.network_bytes / (gbps * 1e3 * (1 - c["network_scale_loss"]) ** self.node_doublings)
+        time: Array = network.bytes / (gbps * 1e3 * (1 - c["network_scale_loss"]) ** network.doublings)
         return time
 
     def _ramp_us(self, c: Constants, bytes_per_us: Array) -> Array:
@@ -127,15 +132,34 @@ class CollectiveCost:
         return ramp
 
     def _bytes_per_us(self, c: Constants) -> Array:
-        quad, octet = self.quad, self.octet
-        pcie = c["pcie_pair_efficiency"] * c["pcie_quad_speed"] ** quad * c["pcie_octet_speed"] ** octet
-        # A ring over bridged pairs crosses PCIe only at every other step.
-        pcie *= 2 if self.device.link == "bridge" else 1
-        crowd = 0.7 * quad + 0.3 * octet
-        nvlink = c["nvlink_pair_efficiency"] ** (1 - crowd) * c["nvlink_efficiency"] ** crowd * c["link_speed"]
-        nvlink *= (c["all_reduce_gain"] * c["switch_gain"] ** octet) ** self.reduces
-        gbps: Array = np.where(self.on_pcie, pcie * self.pcie_gbps, nvlink * self.device.link_gbps)
-        return 1e3 * gbps
+        if self.device.link == "pcie":
+            return self._pcie_bytes_per_us(c)
+        crowd = 0.7 * self.quad + 0.3 * self.octet
+        share = c["nvlink_pair_efficiency"] ** (1 - crowd) * c["nvlink_efficiency"] ** crowd
+        share *= (c["all_reduce_gain"] * c["switch_gain"] ** self.octet) ** self.reduces
+        nvlink: Array = share * (c["link_speed"] * self.device.link_gbps * 1e3)
+        if self.device.link == "bridge":
+            # A ring over bridged pairs crosses PCIe only at every other step.
+            return np.where(self.on_pcie, 2 * self._pcie_bytes_per_us(c), nvlink)
+        return nvlink
+
+    def _pcie_bytes_per_us(self, c: Constants) -> Array:
+        pair = c["pcie_pair_efficiency"] * self.pcie_gbps * 1e3
+        rate: Array = pair * c["pcie_quad_speed"] ** self.quad * c["pcie_octet_speed"] ** self.octet
+        return rate
+
+
+def _over_network(columns: CollectiveColumns, nodes: Array, local_gpus: Array) -> _Network:
+    size, passes = columns.bytes, 1 + columns.is_all_reduce
+    # Each GPU of a node sends its own share through its own adapter.
+    sent = size * passes * np.where(columns.is_all_reduce, 1 - 1 / nodes, 1 - 1 / columns.gpus) / local_gpus
+    # Nothing is shared when each GPU has bytes of its own for the others.
+    sent = np.where(columns.is_all_to_all, size * _share_sent(nodes, columns.fanout), sent)
+    return _Network(
+        bytes=np.where(columns.is_send, size, sent) * (nodes > 1),
+        hops=passes * np.log2(nodes),
+        doublings=np.maximum(np.log2(nodes) - 1, 0),
+    )
 
 
 def _share_sent(places: Array, fanout: Array) -> Array:

@@ -1,14 +1,16 @@
-"""Matmuls and streams as named columns. They are most of every graph, so they are sized and priced as arrays.
+"""Matmuls, streams and collectives as named columns.
 
-A table is an array of [column, operator], whose rows `GemmColumns(*table)` or `StreamColumns(*table)` names.
+They are most of every graph, so they are sized and priced as arrays. A table is an array of [column, operator],
+whose rows `GemmColumns(*table)` and the like name.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steptime.ops.collective import Collective
 from steptime.ops.gemm import Gemm
 from steptime.ops.stream import Stream
 from steptime.prediction.cost.common import Array
@@ -16,6 +18,8 @@ from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
 
 ACCESS_CODES = {"contiguous": 0, "strided": 1, "reduction": 2}
+#: The values of `Collective.exposed_by`.
+EXPOSED_BY = (None, "tp_exposed_share", "cp_exposed_share", "pp_exposed_share")
 _DTYPES = list(DTYPE_BYTES)
 
 
@@ -54,6 +58,21 @@ class StreamColumns(NamedTuple):
     new_share: Array
 
 
+class CollectiveColumns(NamedTuple):
+    """As in `Collective`. Flags are 0 or 1."""
+
+    bytes: Array
+    gpus: Array
+    nodes: Array
+    spanned_nodes: Array
+    fanout: Array
+    is_all_reduce: Array
+    is_all_to_all: Array
+    is_send: Array
+    is_custom: Array
+    exposed_by_code: Array
+
+
 def gemm_table(gemms: Sequence[Gemm]) -> Array:
     columns = {
         "m": [op.m for op in gemms],
@@ -77,3 +96,27 @@ def stream_table(streams: Sequence[Stream]) -> Array:
         "new_share": [op.new_share for op in streams],
     }
     return np.array([columns[name] for name in StreamColumns._fields], dtype=float)
+
+
+def collective_table(collectives: Sequence[Collective]) -> Array:
+    columns = {
+        "bytes": [op.bytes for op in collectives],
+        "gpus": [op.gpus for op in collectives],
+        "nodes": [op.nodes for op in collectives],
+        "spanned_nodes": [op.spanned_nodes or op.nodes for op in collectives],
+        "fanout": [op.fanout for op in collectives],
+        "is_all_reduce": [op.op == "all_reduce" for op in collectives],
+        "is_all_to_all": [op.op == "all_to_all" for op in collectives],
+        "is_send": [op.op == "send" for op in collectives],
+        "is_custom": [op.library == "custom" for op in collectives],
+        "exposed_by_code": [EXPOSED_BY.index(op.exposed_by) for op in collectives],
+    }
+    return np.array([columns[name] for name in CollectiveColumns._fields], dtype=float)
+
+
+#: The kinds of operator whose cost models take a table, and what makes it.
+TABLE_OF: dict[type, Callable[[Sequence[Any]], Array]] = {
+    Gemm: gemm_table,
+    Stream: stream_table,
+    Collective: collective_table,
+}

@@ -44,7 +44,7 @@ class CostModel(Protocol):
     least_us: Array
 
     def __init__(self, shapes: Any, device: Device, timer: Timer, /) -> None:
-        """`shapes` is a table of columns for matmuls and streams, and otherwise a list of operators."""
+        """`shapes` is a table of columns for the kinds in `TABLE_OF`, and otherwise a list of operators."""
 
     def cost(self, c: Constants) -> Cost: ...
 

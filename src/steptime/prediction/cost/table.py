@@ -1,6 +1,6 @@
 """Prices many operators on one device at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import count
 from operator import itemgetter
@@ -16,7 +16,7 @@ from steptime.ops.operator import Operator
 from steptime.ops.stream import Stream
 from steptime.prediction.cost.attention import AttentionCost
 from steptime.prediction.cost.collective import CollectiveCost
-from steptime.prediction.cost.columns import gemm_table, stream_table
+from steptime.prediction.cost.columns import TABLE_OF
 from steptime.prediction.cost.common import Array, Cost, CostModel, Timer
 from steptime.prediction.cost.cpu import CpuAttentionCost, CpuGemmCost, CpuStreamCost
 from steptime.prediction.cost.gemm import GemmCost
@@ -47,7 +47,6 @@ CONSTANTS = (
     Constant(SLOWDOWN, "ratio", 1, 0.04, "host", "Every kernel's time here against the same device elsewhere."),
     *(constant for model in (*_GPU_MODELS.values(), *_CPU_MODELS.values()) for constant in model.reads),
 )
-_NO_GEMMS, _NO_STREAMS = gemm_table([]), stream_table([])
 
 
 class KernelTable:
@@ -58,40 +57,35 @@ class KernelTable:
         operators: Sequence[Operator],
         device: Device,
         timer: Timer = "graph",
-        gemms: Array = _NO_GEMMS,
-        streams: Array = _NO_STREAMS,
+        tables: Mapping[type, Array] | None = None,
     ) -> None:
-        """`gemms` and `streams` are further operators, already as tables of columns. They count as given last."""
-        builders = _CPU_MODELS if device.type == "cpu" else _GPU_MODELS
-        by_kind: dict[type, list[Any]] = {Gemm: [], Stream: []}
+        """`tables` has further operators by kind, already as columns. They count as given last."""
+        models, tables = _CPU_MODELS if device.type == "cpu" else _GPU_MODELS, tables or {}
+        by_kind: dict[type, list[Any]] = {kind: [] for kind in tables}
         for op in dict.fromkeys(operators):
             by_kind.setdefault(type(op), []).append(op)
-        if unknown := [kind.__name__ for kind in by_kind if kind not in builders]:
-            raise SteptimeError(f"the operator {unknown[0]} has no cost model")
         self._parts = []
         places: dict[Operator, int] = {}
         further, start = [], 0
         for kind, ops in by_kind.items():
+            if kind not in models:
+                raise SteptimeError(f"the operator {kind.__name__} has no cost model")
             places.update(zip(ops, count(start)))
-            shapes: Any = ops
-            end = start + len(ops)
-            if kind in (Gemm, Stream):
-                listed, table = (gemm_table(ops), gemms) if kind is Gemm else (stream_table(ops), streams)
-                shapes = np.concatenate([listed, table], axis=1)
-                further.append(np.arange(end, end + table.shape[1]))
-                end += table.shape[1]
-            if end > start:
-                self._parts.append(_Part(builders[kind](shapes, device, timer)))
-            start = end
+            start += len(ops)
+            shapes: Any = TABLE_OF[kind](ops) if ops and kind in TABLE_OF else ops
+            if (table := tables.get(kind)) is not None:
+                shapes = np.concatenate([shapes, table], axis=1) if ops else table
+                further.append(np.arange(start, start + table.shape[1]))
+                start += table.shape[1]
+            self._parts.append(_Part(models[kind](shapes, device, timer)))
         given = np.fromiter(map(places.__getitem__, operators), np.intp, len(operators))
         self._order: NDArray[np.intp] = np.concatenate([given, *further])
         # Only a GPU's figures come from a datasheet. The others were measured, and can be beaten.
-        self._least_us = np.concatenate([np.empty(0), *(part.model.least_us for part in self._parts)])
-        self._least_us *= device.type == "gpu"
+        self._least_us = _joined([part.model.least_us for part in self._parts]) if device.type == "gpu" else 0
 
     def time_us(self, constants: Constants) -> Array:
         """One call of each operator, in the order given."""
-        times = np.concatenate([np.empty(0), *(part.cost(constants).time_us for part in self._parts)])
+        times = _joined([part.cost(constants).time_us for part in self._parts])
         bounded: Array = np.maximum(times * constants[SLOWDOWN], self._least_us)
         return bounded[self._order]
 
@@ -106,6 +100,10 @@ class KernelTable:
             limits = part.cost(constants).limits
             names.extend(np.array(list(limits))[np.argmax(np.broadcast_arrays(*limits.values()), axis=0)].tolist())
         return [names[place] for place in self._order]
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return np.concatenate(arrays) if arrays else np.empty(0)
 
 
 @cache

@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from steptime.graph.batch import Batch, Sequences
-from steptime.graph.blocks.head import trace_final_norm, trace_sampling
+from steptime.graph.blocks.head import sampling_program, trace_final_norm
 from steptime.graph.blocks.layer import trace_layer
 from steptime.graph.engines.llama_cpp.loaded import SETUP, LayerGroup, LoadedModel
 from steptime.graph.engines.llama_cpp.memory import CELL_PADDING
@@ -83,8 +83,7 @@ def _layer_program(model: Architecture, layer: Layer) -> Program:
 def _head_program(model: Architecture) -> Program:
     tape = Tape(SETUP)
     trace_final_norm(tape, model)
-    trace_sampling(tape, model)
-    return Program(tape.forward.records)
+    return Program(tape.forward.records, sampling_program(model, SETUP))
 
 
 def _is_offloaded(loaded: LoadedModel, tokens: int) -> bool:
