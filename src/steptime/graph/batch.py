@@ -32,6 +32,8 @@ class Sequences(NamedTuple):
         """
         if not self.decodes:
             return self.cached_tokens + self.new_tokens
+        if window is None:
+            return self.cached_tokens + 1 + self.steps // 2
         read = visible_pairs(self.steps, self.cached_tokens + self.steps, True, window)
         return ceil(read / self.steps - 1e-6)
 
@@ -45,9 +47,10 @@ class Batch:
         #: Query-key pairs before any mask: the size of one head's score matrix.
         self.pairs = 0
         for group in groups:
+            tokens = group.size * group.new_tokens
             self.sequences += group.size
-            self.tokens += group.tokens
-            self.pairs += group.tokens * (group.cached_tokens + group.new_tokens)
+            self.tokens += tokens
+            self.pairs += tokens * (group.cached_tokens + group.new_tokens)
 
     @classmethod
     def of(cls, sequences: int, new_tokens: int, cached_tokens: int = 0) -> Self:

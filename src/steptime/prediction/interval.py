@@ -64,10 +64,22 @@ class Uncertainty(NamedTuple):
 
     def bounds(self, metric: str, value: float) -> tuple[float, float]:
         """The interval of a predicted time or rate, or of a figure such as cost that follows from the time."""
-        measured_as = error_metric(self.kind, metric)
-        width, host = self.widths.get(measured_as) or _width(self.widths, measured_as), self.host_range(metric)
-        faster, slower = exp(hypot(width, self.novelty, host.faster)), exp(hypot(width, self.novelty, host.slower))
-        return (value / slower, value * faster) if is_rate(metric) else (value / faster, value * slower)
+        _, low, high = self.with_bounds({metric: value}).values()
+        return low, high
+
+    def with_bounds(self, figures: dict[str, float]) -> dict[str, float]:
+        """Each figure, followed by its `_low` and `_high`."""
+        kind, widths, novelty = self.kind, self.widths, self.novelty
+        metrics = {}
+        for metric, value in figures.items():
+            measured_as, low, high, rate = _about(kind, metric)
+            width = widths.get(measured_as) or _width(widths, measured_as)
+            faster, slower = self.host_range(metric)
+            below, above = (slower, faster) if rate else (faster, slower)
+            metrics[metric] = value
+            metrics[low] = value / exp(hypot(width, novelty, below))
+            metrics[high] = value * exp(hypot(width, novelty, above))
+        return metrics
 
     def host_range(self, metric: str) -> HostRange:
         return self.first_token if metric == "ttft_ms" else self.whole_time
@@ -92,6 +104,12 @@ def uncertainties(profile: Profile, jobs: Sequence[Prepared], timeline: Timed | 
         basis = basis_of(nearest.summary, tuple(novelties), nearest.device_note)
         found.append(Uncertainty(basis, case.kind, nearest.widths, hypot(*novelties.values()), whole_time, first_token))
     return found
+
+
+@lru_cache(maxsize=256)
+def _about(kind: str, metric: str) -> tuple[str, str, str, bool]:
+    """The name that its errors are kept under, the names of its bounds, and whether more of it is faster."""
+    return error_metric(kind, metric), f"{metric}_low", f"{metric}_high", is_rate(metric)
 
 
 def _width(widths: dict[str, float], metric: str) -> float:

@@ -8,7 +8,7 @@ from steptime.graph.workloads.generate import lower_generate, replica_of
 from steptime.graph.workloads.train.step import lower_train
 from steptime.ops.catalogue import operators_for
 from steptime.spec.architecture import Architecture
-from steptime.spec.case import Case, Generate, Op, Serve, Train
+from steptime.spec.case import Case, Op, Train
 from steptime.spec.device import Device, device_of, spread_over_nodes
 from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.engines import GGUF_ENGINE
@@ -27,27 +27,27 @@ class Job(NamedTuple):
 
 def prepare(case: Case, device: Device | None = None) -> Job:
     """Raises `SteptimeError` for a case that cannot be predicted. `device` saves looking up `case.device` again."""
-    if case.kind in ("kernel", "custom"):
+    if case.kind == "kernel" or case.kind == "custom":
         raise SteptimeError(f"a {case.kind} case is tracked but cannot be predicted; use train, generate, serve or op")
     device = device.as_in(case) if device else device_of(case)
     case = spread_over_nodes(case, device)
     if device.type == "cpu" and "precision" not in case.model_fields_set:
         case = case.replace(precision="fp32")
-    if isinstance(case, Op):
+    if case.kind == "op":
         return Job(case, device, None, _lower_op(case, device))
-    assert isinstance(case, Train | Generate | Serve)
-    if names_gguf_file(case.model) and not (isinstance(case, Generate) and case.reads_gguf):
+    if names_gguf_file(case.model) and not (case.kind == "generate" and case.reads_gguf):
         raise SteptimeError(f"a GGUF file is for engine {GGUF_ENGINE}; for {case.engine}, name the model or its config")
     architecture = load_architecture(case.model)
-    if isinstance(case, Serve):
+    if case.kind == "serve":
         from steptime.graph.workloads.serve import lower_serve
         from steptime.prediction.serve_load import longest_request
 
         return Job(case, device, architecture, lower_serve(case, architecture, device, longest_request(case)))
-    if isinstance(case, Generate):
-        if defaults := generate_engine(case.engine).defaults(case, replica_of(case, architecture, device)):
+    if case.kind == "generate":
+        replica = replica_of(case, architecture, device)
+        if defaults := generate_engine(case.engine).defaults(case, replica):
             case = case.model_copy(update=defaults)
-        return Job(case, device, architecture, lower_generate(case, architecture, device))
+        return Job(case, device, architecture, lower_generate(case, replica))
     return _prepare_training(case, architecture, device)
 
 

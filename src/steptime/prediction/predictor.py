@@ -9,7 +9,7 @@ from steptime.prediction.job import Job, prepare
 from steptime.prediction.memory import verdict
 from steptime.prediction.profile import Profile
 from steptime.prediction.timeline import Timeline
-from steptime.spec.case import Case, Generate, Train
+from steptime.spec.case import Case
 from steptime.spec.collector import collector_paused
 from steptime.spec.constant import Constants
 from steptime.spec.device import Device, load_device
@@ -66,8 +66,6 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
         rows = zip(*(column.tolist() for column in times.values()), strict=True)
         for place, row, uncertainty in zip(places, rows, uncertainties(profile, members, timeline), strict=True):
             timings = {metric: value for metric, value in zip(times, row, strict=True) if value == value}
-            if getattr(jobs[place].case, "objective", None) == "grpo":
-                timings["generation_ms"] = _generation_ms(jobs[place], constants)
             results[place] = _answer(jobs[place], timings, uncertainty, constants)
     return [results[place] for place in range(len(jobs))]
 
@@ -96,10 +94,9 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty, const
     seconds = (
         timings["time_us"] / 1e6 if "time_us" in timings else (timings.get("step_ms") or timings["total_ms"]) / 1e3
     )
-    metrics = {}
-    for metric, value in (timings | _derived(job, seconds)).items():
-        low, high = uncertainty.bounds(metric, value)
-        metrics.update({metric: value, f"{metric}_low": low, f"{metric}_high": high})
+    if case.kind == "train" and case.objective == "grpo":
+        timings["generation_ms"] = _generation_ms(job, constants)
+    metrics = uncertainty.with_bounds(timings | _derived(job, seconds))
     if job.architecture:
         metrics["params"] = job.architecture.params
         peak_flops = device.peak_flops(graph.fastest_matmul or PRECISIONS[case.precision].matmul)
@@ -110,11 +107,12 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty, const
     if graph.memory.loading_host_bytes:
         metrics["loading_host_memory_bytes"] = round(graph.memory.loading_host_bytes)
     memory = verdict(job)
+    metrics |= memory.metrics
     return Result(
         case,
         "predicted",
         "ok" if memory.fits else "oom",
-        metrics | memory.metrics,
+        metrics,
         memory.fits,
         memory.message,
         (
@@ -131,11 +129,11 @@ def _answer(job: Job, timings: dict[str, float], uncertainty: Uncertainty, const
 def _derived(job: Job, seconds: float) -> dict[str, float]:
     """Figures that follow from the time, and so share its interval."""
     case, graph = job.case, job.graph
-    if isinstance(case, Train):
+    if case.kind == "train":
         if not case.job_tokens:
             return {}
         hours = case.job_tokens / graph.tokens * seconds / 3600
-    elif isinstance(case, Generate):
+    elif case.kind == "generate":
         if case.price is None:
             return {}
         hours = seconds / 3600
@@ -154,15 +152,14 @@ def _ramp_warnings(job: Job, constants: Constants) -> list[str]:
 
 
 def _device_warnings(job: Job) -> tuple[str, ...]:
-    if isinstance(job.case, Generate) and job.case.reads_gguf:
+    if job.case.kind == "generate" and job.case.reads_gguf:
         return tuple(device_warnings(job.case, job.device))
     return (*cuda_kernel_warnings(job.device), *device_warnings(job.case, job.device))
 
 
 def _context_warning(job: Job) -> tuple[str, ...]:
     case = job.case
-    if not (isinstance(case, Train | Generate) and job.architecture and job.architecture.context):
+    if not (job.architecture and (context := job.architecture.context)):
         return ()
-    length = case.seq if isinstance(case, Train) else case.longest_request
-    context = job.architecture.context
+    length = case.seq if case.kind == "train" else case.longest_request if case.kind == "generate" else 0
     return (f"{length:,} tokens is past the model's context of {context:,}.",) if length > context else ()

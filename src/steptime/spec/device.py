@@ -84,6 +84,10 @@ class Device(BaseModel):
     estimated: tuple[str, ...] = Field(default=(), description="The keys whose figures have no source.")
     caveat: str | None = Field(default=None, description="Said with every answer.")
 
+    def __hash__(self) -> int:
+        # Devices key many caches, and hashing every field would take a fiftieth of a prediction.
+        return hash((self.name, self.memory_mib, self.network_gbit, self.nvlink_domain))
+
     @property
     def vendor(self) -> Vendor | None:
         """None for a CPU, and for a generation that we do not know."""
@@ -129,7 +133,7 @@ class Device(BaseModel):
 
     def as_in(self, case: BaseCase) -> "Device":
         """This device with the memory and the network that `case` gives."""
-        device = self.with_memory(case.memory_gb)
+        device = self.with_memory(case.memory_gb) if case.memory_gb else self
         if case.network_gbit is None and case.nvlink_domain is None:
             return device
         if case.nvlink_domain and self.link not in ("nvlink", "fabric"):
@@ -151,10 +155,10 @@ class Device(BaseModel):
 
     def peak_flops(self, dtype: str) -> float:
         """FLOP/s of a matmul in `dtype`."""
-        if not self.supports(dtype):
+        if (tflops := getattr(self, f"{dtype}_tflops", None)) is None:
             usable = [other for other in ("bf16", "fp16", "fp32") if self.supports(other)]
             raise SteptimeError(f"{self.name} has no {dtype} arithmetic; use precision {either(usable)}")
-        return float(getattr(self, f"{dtype}_tflops")) * 1e12
+        return float(tflops) * 1e12
 
 
 def device_of(case: BaseCase) -> Device:

@@ -71,13 +71,25 @@ def _trace_scores(tape: Tape, block: Attention, quirks: Quirks) -> bool:
 def _over_cache(batch: Batch, setup: PassSetup, block: Attention) -> list[Launch]:
     launches = []
     for group in batch.groups:
-        reach = block.reach(position=group.kv_len() - group.new_tokens / 2)
+        reach = block.reach(position=(kv_len := group.kv_len()) - group.new_tokens / 2)
         if reach and block.chunked:
             # A query sees half of a fixed chunk on average.
             reach = ceil(reach / 2)
-        shape = (group.size, block.heads, block.kv_heads, block.head_dim, group.new_tokens, group.kv_len(reach))
-        op = FusedAttention(*shape, setup.dtype, window=reach, kv_dtype=setup.kv_dtype, kernel=setup.kernels.attention)
-        launches.append(Launch(op._replace(v_dim=block.v_dim, shared_kv=block.keys_are_values), "attention"))
+        op = FusedAttention(
+            group.size,
+            block.heads,
+            block.kv_heads,
+            block.head_dim,
+            group.new_tokens,
+            group.kv_len(reach) if reach else kv_len,
+            setup.dtype,
+            window=reach,
+            v_dim=block.v_dim,
+            kv_dtype=setup.kv_dtype,
+            kernel=setup.kernels.attention,
+            shared_kv=block.keys_are_values,
+        )
+        launches.append(Launch(op, "attention"))
     return launches
 
 

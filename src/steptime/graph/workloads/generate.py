@@ -20,9 +20,9 @@ from steptime.spec.dtypes import PRECISIONS
 EARLIER_WAVES = "earlier waves"
 
 
-def lower_generate(case: Generate, architecture: Architecture, device: Device) -> Graph:
+def lower_generate(case: Generate, replica: Replica) -> Graph:
     """The stage named decode holds every token after the first; TTFT is all the others."""
-    engine, replica = generate_engine(case.engine), replica_of(case, architecture, device)
+    engine, architecture = generate_engine(case.engine), replica.architecture
     room = engine.room(case, replica)
     stages = _wave(engine, case, replica, room.requests)
     # The wave that is not full goes first, so that TPOT is that of a full one.
@@ -31,7 +31,7 @@ def lower_generate(case: Generate, architecture: Architecture, device: Device) -
     if full_waves > 1:
         earlier += [stage._replace(repeats=stage.repeats * (full_waves - 1)) for stage in stages]
     return Graph(
-        stages=[stage._replace(name=EARLIER_WAVES) for stage in earlier] + stages,
+        stages=[stage._replace(name=EARLIER_WAVES) for stage in earlier] + stages if earlier else stages,
         memory=room.memory,
         model_flops=case.batch * _request_flops(case, architecture),
         tokens=float(room.requests) * (case.new_tokens - 1),
@@ -46,8 +46,13 @@ def replica_of(case: Generate, architecture: Architecture, device: Device) -> Re
     engine = generate_engine(case.engine)
     if replica := engine.own_replica(case, architecture, device):
         return replica
-    parallel = Parallelism(tp=case.gpus, gpus_per_node=case.gpus / case.node_count) if case.gpus > 1 else ONE_GPU
+    parallel = _tensor_parallel(case.gpus, case.node_count)
     return load_replica(engine, architecture, device, parallel, case.precision, case.quantization, case.kv_dtype)
+
+
+@lru_cache(maxsize=256)
+def _tensor_parallel(gpus: int, nodes: int) -> Parallelism:
+    return Parallelism(tp=gpus, gpus_per_node=gpus / nodes) if gpus > 1 else ONE_GPU
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """Matrix multiplication: the best of several tilings in whole waves, against DRAM and the power limit."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -66,99 +66,118 @@ _FP32_LANES |= dict.fromkeys(("cdna1", "cdna2"), 2.0)
 _FP32_POWER_HEADROOM = 1.3
 
 
+class _Work(NamedTuple):
+    """What follows from the number of rows."""
+
+    rows: Array
+    peak_us: Array
+    input_bytes: Array
+    #: Inputs and outputs.
+    activation_bytes: Array
+
+
 class GemmCost:
     reads: ClassVar[tuple[Constant, ...]] = _READS
 
     def __init__(self, table: Array, device: Device, timer: Timer) -> None:
-        self._gemms, self._device, self._timer = GemmColumns(*table), device, timer
-        self._any_uneven = bool(self._gemms.uneven.any())
-        self._tiled = _Tiled(self._gemms, device, timer)
-        self._rows_ratio = 1.0
-        self.least_us = self._tiled.least_us
-
-    def cost(self, c: Constants) -> Cost:
-        if self._any_uneven and c["grouped_rows_ratio"] != self._rows_ratio:
-            gemms, self._rows_ratio = self._gemms, c["grouped_rows_ratio"]
-            # An expert that gets any token gets one row, so only the rest can spread unevenly.
-            rows = np.where(gemms.uneven, np.ceil(1 + self._rows_ratio * (gemms.m - 1) - 1e-6), gemms.m)
-            self._tiled = _Tiled(gemms._replace(m=rows), self._device, self._timer)
-        return self._tiled.cost(c)
-
-
-class _Tiled:
-    """Arrays are [tiling, operator] or [operator]."""
-
-    def __init__(self, gemms: GemmColumns, device: Device, timer: Timer) -> None:
         self.device, self.timer = device, timer
-        m, n, k, batch, size, weight_size = gemms.m, gemms.n, gemms.k, gemms.batch, gemms.size, gemms.weight_size
-        peak, self.transposed = gemms.peak_flops(device), gemms.transposed
+        self.gemms = gemms = GemmColumns(*table)
+        self.us_per_product = 2e6 / gemms.peak_flops(device)
         # fp4 is taken to reach the same share of its peak as fp8 does.
         self.fp32, self.fp8 = gemms.multiplies_in("fp32"), gemms.multiplies_in("fp8") | gemms.multiplies_in("fp4")
-        self.packed, self.one_row = weight_size < size, m == 1
-        # An SM widens each packed weight again for every tile of rows. Fast memory leaves that as the limit.
-        is_widened = self.packed & (size > 1) & (gemms.uneven > 0)
-        self.widened_per_sm = np.where(is_widened, batch * n * k * np.ceil(m / _WIDENING_ROWS) / device.sms, 0)
-        self.fp32_lanes = _FP32_LANES.get(device.generation, 1.0)
-        output_size = np.maximum(size, 2)
-        self.weight_bytes, self.input_bytes = batch * k * n * weight_size, batch * m * k * size
-        self.activation_bytes = self.input_bytes + batch * m * n * output_size
-        us_per_product = 2e6 / peak
-        self.peak_us = batch * m * n * k * us_per_product
-        self.least_us = common.datasheet_us(device, self.peak_us, self.weight_bytes + self.activation_bytes)
-        # Only a matrix's contiguous dimension needs aligning, and only to feed tensor cores.
-        ragged = (n * size) % 16 + (np.where(self.transposed, m, k) * size) % 16
-        self.unaligned_us = self.peak_us * ((ragged > 0) & (batch == 1) & ~self.fp32)
-
-        tiles_per_sm = np.ceil(m / _TILE_M) * np.ceil(n / _TILE_N) * (batch / device.sms) * _SPLITS
-        self.waves = np.maximum(tiles_per_sm, 1)
-        self.idle_waves = np.ceil(tiles_per_sm - 1e-9) - self.waves
-        self.depth = np.maximum(k / _SPLITS, 16)
-        # For one step of one tile's reduction.
-        self.math_us = _AREA * (us_per_product * device.sms)
-        self.loaded_bytes = _TILE_M * size + _TILE_N * weight_size
-        self.stored_bytes = _AREA * output_size
+        self.any_fp32, self.any_uneven = bool(self.fp32.any()), bool(gemms.uneven.any())
+        self.packed, self.output_size = gemms.weight_size < gemms.size, np.maximum(gemms.size, 2)
+        self.weights = gemms.batch * gemms.k * gemms.n
+        self.weight_bytes = self.weights * gemms.weight_size
+        self.work = self._work(gemms.m)
+        self.least_us = common.datasheet_us(device, self.work.peak_us, self.weight_bytes + self.work.activation_bytes)
+        self.rows_ratio = 1.0
+        self.waves: tuple[Array, Array] | None = None
         self.sm_flops_per_us = max((device.fp16_tflops or 0) * 1e6 / device.sms, _LEAST_SM_FLOPS_PER_US)
 
+    def _work(self, rows: Array) -> _Work:
+        gemms = self.gemms
+        input_bytes = gemms.batch * rows * gemms.k * gemms.size
+        output_bytes = gemms.batch * rows * gemms.n * self.output_size
+        return _Work(rows, self.weights * rows * self.us_per_product, input_bytes, input_bytes + output_bytes)
+
     def cost(self, c: Constants) -> Cost:
-        unpack = np.where(self.packed, c["gemm_unpack_ratio"], 1)
+        gemms = self.gemms
+        if self.any_uneven and c["grouped_rows_ratio"] != self.rows_ratio:
+            self.rows_ratio, self.waves = c["grouped_rows_ratio"], None
+            # An expert that gets any token gets one row, so only the rest can spread unevenly.
+            self.work = self._work(np.where(gemms.uneven, np.ceil(1 + self.rows_ratio * (gemms.m - 1) - 1e-6), gemms.m))
+        work, unpack = self.work, np.where(self.packed, c["gemm_unpack_ratio"], 1)
         compute = self._compute_us(c, unpack)
         weights = self.weight_bytes * unpack
-        moved = weights + self.activation_bytes
+        moved = weights + work.activation_bytes
         floor = c["gemm_floor_us"]
         if self.timer == "graph":
-            working_set = moved + (_INPUT_COPIES - 1) * (weights + self.input_bytes)
+            working_set = moved + (_INPUT_COPIES - 1) * (weights + work.input_bytes)
             memory = common.memory_us(self.device, c, moved, working_set)
         elif self.timer == "step":
-            memory = common.memory_us(self.device, c, moved, moved, self.activation_bytes)
+            memory = common.memory_us(self.device, c, moved, moved, work.activation_bytes)
         else:
             memory = common.memory_us(self.device, c, moved, moved, 0)
             floor += c["gemm_cold_us"] * (self.timer == "ncu")
         busy = smooth_max(compute, memory, max(c["gemm_overlap"], 1))
-        if self.widened_per_sm.any():
-            widening = self.widened_per_sm / (1e3 * c["experts_unpack_rate"])
+        if self.any_uneven and (is_widened := self.packed & (gemms.size > 1) & (gemms.uneven > 0)).any():
+            # An SM widens each packed weight again for every tile of rows. Fast memory leaves that as the limit.
+            widened = np.where(is_widened, self.weights * np.ceil(work.rows / _WIDENING_ROWS), 0)
+            widening = widened / (self.device.sms * 1e3 * c["experts_unpack_rate"])
             busy, compute = smooth_max(busy, widening, 8), np.maximum(compute, widening)
         return Cost(floor + busy, {"compute": compute, "memory": memory, "launch": floor})
 
     def _compute_us(self, c: Constants, unpack: Array) -> Array:
+        gemms, rows, peak_us = self.gemms, self.work.rows, self.work.peak_us
         drag = np.where(self.fp8, 1 / c["gemm_fp8_speed"], unpack)
-        drag *= 1 + self.transposed * (c["gemm_transposed_ratio"] - 1)
-        slowness = drag / np.where(self.fp32, c["gemm_fp32_efficiency"] * self.fp32_lanes, c["gemm_efficiency"])
-        operand_cost = np.where(self.fp32, c["gemm_fp32_operand_cost"], c["gemm_operand_cost"])
-        math = self.math_us * (slowness + slowness * operand_cost * _EXTRA_OPERANDS)
-        step = np.maximum(math, self.loaded_bytes * (c["gemm_load_flops"] / self.sm_flops_per_us))
-        # A smooth maximum with the latency, in operations far cheaper than a power.
-        tile = np.sqrt(np.sqrt(np.square(step * step) + (c["gemm_k_step_us"] / _K_STEP) ** 4)) * self.depth
-        store_us = c["gemm_store_flops"] / self.sm_flops_per_us
-        tile += (self.stored_bytes + _PARTIAL_SUMS * c["gemm_split_bytes"]) * store_us
-        # Idle SMs leave the others more power, which a locked clock cannot use.
-        tile *= self.waves + self.idle_waves * (1 if self.timer == "ncu" else c["gemm_tail_ratio"])
-        tile += _IS_SPLIT * c["gemm_split_us"] + _FILL * c["gemm_fill_us"]
-        tiled = tile.min(axis=0) * np.where(self.one_row, c["gemv_ratio"], 1)
-        unthrottled: Array = np.maximum(tiled, self.unaligned_us * slowness * c["gemm_unaligned_ratio"])
-        unthrottled /= common.clock_share(self.device, self.timer, c)
+        drag *= 1 + gemms.transposed * (c["gemm_transposed_ratio"] - 1)
+        fp32_efficiency = c["gemm_fp32_efficiency"] * _FP32_LANES.get(self.device.generation, 1.0)
+        slowness = drag / np.where(self.fp32, fp32_efficiency, c["gemm_efficiency"])
+        tiled = self._best_tiling_us(c, slowness) * np.where(rows == 1, c["gemv_ratio"], 1)
+        # Only a matrix's contiguous dimension needs aligning, and only to feed tensor cores.
+        ragged = (gemms.n * gemms.size) % 16 + (np.where(gemms.transposed, rows, gemms.k) * gemms.size) % 16
+        if ragged.any():
+            unaligned = (ragged > 0) & (gemms.batch == 1) & ~self.fp32
+            tiled = np.maximum(tiled, peak_us * unaligned * slowness * c["gemm_unaligned_ratio"])
+        unthrottled: Array = tiled / common.clock_share(self.device, self.timer, c)
         if self.timer == "ncu":
             return unthrottled
-        limited = common.power_limited_us(self.peak_us * drag, self.timer, c)
-        throttled = unthrottled * np.maximum(limited / (self.peak_us * _FP32_POWER_HEADROOM), 1)
-        time: Array = np.where(self.fp32, throttled, smooth_max(unthrottled, limited, 8))
+        limited = common.power_limited_us(peak_us * drag, self.timer, c)
+        time = smooth_max(unthrottled, limited, 8)
+        if self.any_fp32:
+            return np.where(self.fp32, unthrottled * np.maximum(limited / (peak_us * _FP32_POWER_HEADROOM), 1), time)
         return time
+
+    def _best_tiling_us(self, c: Constants, slowness: Array) -> Array:
+        """Arrays are [tiling, operator]. They are large, so they are updated in place."""
+        gemms, sms = self.gemms, self.device.sms
+        # One step of one tile's reduction: its arithmetic, or the loads that feed it.
+        step = np.where(self.fp32, c["gemm_fp32_operand_cost"], c["gemm_operand_cost"]) * _EXTRA_OPERANDS
+        step += 1
+        step *= _AREA
+        step *= slowness * self.us_per_product * sms
+        load_us = c["gemm_load_flops"] / self.sm_flops_per_us
+        np.maximum(step, _TILE_M * (gemms.size * load_us) + _TILE_N * (gemms.weight_size * load_us), out=step)
+        # A smooth maximum with the latency, in operations far cheaper than a power.
+        tile = np.square(np.square(step, out=step), out=step)
+        tile += (c["gemm_k_step_us"] / _K_STEP) ** 4
+        np.sqrt(np.sqrt(tile, out=tile), out=tile)
+        tile *= np.maximum(gemms.k / _SPLITS, 16)
+        store_us = c["gemm_store_flops"] / self.sm_flops_per_us
+        tile += (_AREA * store_us) * self.output_size
+        tile += _PARTIAL_SUMS * (c["gemm_split_bytes"] * store_us)
+        waves, idle_waves = self.waves = self.waves or self._waves()
+        # Idle SMs leave the others more power, which a locked clock cannot use.
+        tile *= waves + idle_waves * (1 if self.timer == "ncu" else c["gemm_tail_ratio"])
+        tile += _IS_SPLIT * c["gemm_split_us"] + _FILL * c["gemm_fill_us"]
+        best: Array = tile.min(axis=0)
+        return best
+
+    def _waves(self) -> tuple[Array, Array]:
+        """Waves of tiles over the SMs, and the idle part of the last."""
+        tiles_per_sm = np.ceil(self.work.rows / _TILE_M)
+        tiles_per_sm *= np.ceil(self.gemms.n / _TILE_N)
+        tiles_per_sm *= self.gemms.batch / self.device.sms * _SPLITS
+        waves = np.maximum(tiles_per_sm, 1)
+        return waves, np.ceil(tiles_per_sm - 1e-9) - waves
