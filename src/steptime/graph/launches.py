@@ -6,6 +6,7 @@ them at once as arrays. The few whose shape follows the batch in other ways are 
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, overload
 
@@ -76,35 +77,45 @@ class Program:
 
     def over(self, batch: Batch, chunk_tokens: int | None = None) -> "Launches":
         """One pass, or as many as `chunk_tokens` at a time takes. Chunks see the same query-key pairs as the whole."""
-        if chunk_tokens is None or batch.tokens <= chunk_tokens:
-            passes = [Scaled(self, batch.tokens, 1)]
+        tokens = batch.tokens
+        if chunk_tokens is None or tokens <= chunk_tokens:
+            parts = [_tokenwise(self, tokens, 1)]
         else:
-            full, rest = divmod(batch.tokens, chunk_tokens)
-            passes = [Scaled(self, chunk_tokens, full)]
+            full, rest = divmod(tokens, chunk_tokens)
+            parts = [_tokenwise(self, chunk_tokens, full)]
             if rest:
-                passes.append(Scaled(self, rest, 1))
+                parts.append(_tokenwise(self, rest, 1))
         if self.sampling:
-            passes.append(Scaled(self.sampling, batch.sequences, 1))
-        return self._sized(passes, batch)
+            parts.append(_tokenwise(self.sampling, batch.sequences, 1))
+        whole = self.sequencewise(batch)
+        for part in parts:
+            whole.scaled += part.scaled
+            whole.lists += part.lists
+            whole.calls += part.calls
+        return whole
 
     def tokenwise(self, tokens: float, passes: float = 1) -> "Launches":
         """Only the kernels that treat each token alone."""
-        return self._sized([Scaled(self, tokens, passes)], None)
+        return _tokenwise(self, tokens, passes)
 
     def sequencewise(self, batch: Batch) -> "Launches":
         """Only those that mix the tokens of a sequence: attention and scans."""
-        return self._sized([], batch)
-
-    def _sized(self, scaled: list["Scaled"], batch: Batch | None) -> "Launches":
         listed: list[Launch] = []
         calls = 0.0
-        for program, tokens, passes in scaled:
-            calls += passes * program._scaled_calls
-            for (function, arguments, _), layers in program._by_tokens:
-                calls += _extend(listed, function(tokens, *arguments), layers * passes)
-        for (function, arguments, _), layers in self._by_batch if batch else ():
+        for (function, arguments, _), layers in self._by_batch:
             calls += _extend(listed, function(batch, *arguments), layers)
-        return Launches(scaled if self._scaled_calls else [], [listed] if listed else [], calls)
+        return Launches([], [listed] if listed else [], calls)
+
+
+@lru_cache(maxsize=4096)
+def _tokenwise(program: Program, tokens: float, passes: float) -> "Launches":
+    """Decode steps, sampling and whole chunks come in few sizes, however the cases' lengths vary."""
+    listed: list[Launch] = []
+    calls = passes * program._scaled_calls
+    scaled = [Scaled(program, tokens, passes)] if calls else []
+    for (function, arguments, _), layers in program._by_tokens:
+        calls += _extend(listed, function(tokens, *arguments), layers * passes)
+    return Launches(scaled, [listed] if listed else [], calls)
 
 
 def _extend(listed: list[Launch], launches: Iterable[Launch], times: float) -> float:

@@ -104,18 +104,18 @@ class Queues:
     def _kernels_of(self, device: Device, timer: Timer) -> _Kernels:
         lists = self._lists.get(timer, [])
         launches = [launch for _, listed in lists for launch in listed]
-        operators = [launch.op for launch in launches]
+        operators = [op for op, _, _ in launches]
         parts = [np.array([part for part, listed in lists for _ in listed], dtype=np.intp)]
-        calls = [np.array([launch.calls for launch in launches], dtype=float)]
-        kinds = [_kind(type(op), role) for op, role, _ in launches]
+        calls = [np.array([calls for _, _, calls in launches], dtype=float)]
+        kinds = [np.array([_kind(type(op), role) for op, role, _ in launches], dtype=np.intp)]
         tables = {}
         for operator, table, part in _sized_programs(self._programs.get(timer, [])):
             tables[operator] = table[_SHAPE]
             parts.append(part)
             calls.append(table[_CALLS])
-            kinds += [_kind(operator)] * len(part)
+            kinds.append(np.full(len(part), _kind(operator)))
         kernels = KernelTable(operators, device, timer, tables)
-        return _Kernels(kernels, np.concatenate(parts), np.concatenate(calls), np.fromiter(kinds, np.intp, len(kinds)))
+        return _Kernels(kernels, np.concatenate(parts), np.concatenate(calls), np.concatenate(kinds))
 
 
 def _kind(operator: type, role: str = "") -> int:

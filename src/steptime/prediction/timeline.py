@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count
 from math import nan
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from steptime.ops.catalogue import SERVING_BACKENDS
 from steptime.prediction.cost.common import Array, Timer, smooth_max
 from steptime.prediction.job import Job
 from steptime.prediction.queues import Queues
-from steptime.spec.case import Generate, Op, Train
 from steptime.spec.constant import Constants
 
 # Where compute and transfers take about as long, neither hides the other cleanly.
 _OVERLAP_SHARPNESS = 8
+_IS_KIND = {"op": (1, nan, nan), "train": (nan, 1, nan), "generate": (nan, nan, 1), "serve": (1, nan, nan)}
 
 
 class StageTimes(NamedTuple):
@@ -36,7 +36,7 @@ class StageTimes(NamedTuple):
 
 def timer_of(job: Job) -> Timer:
     case = job.case
-    if not isinstance(case, Op):
+    if case.kind != "op":
         return "step"
     # `steptime measure` flushes a GPU's L2 between calls. The benchmarks of serving kernels leave it warm.
     flushed = case.timer == "graph" and job.device.type == "gpu" and case.backend not in SERVING_BACKENDS
@@ -49,21 +49,11 @@ class _HostWork:
     def __init__(self, by_stage: list[HostWork], places: dict[str | None, int]) -> None:
         self._stages = len(by_stage)
         self._stage = np.arange(self._stages).repeat(list(map(len, by_stage)))
-        self._price = np.array([places[name] for work in by_stage for name in work], dtype=np.intp)
-        self._units = np.array([units for work in by_stage for units in work.values()], dtype=float)
+        self._price = np.fromiter(map(places.__getitem__, chain(*by_stage)), np.intp, len(self._stage))
+        self._units = np.fromiter(chain(*[work.values() for work in by_stage]), float, len(self._stage))
 
     def time_us(self, values: Array) -> Array:
         return np.bincount(self._stage, self._units * values[self._price], self._stages).astype(float, copy=False)
-
-
-class _Reported(NamedTuple):
-    """For each job, what turns its times into each metric. NaN where it has no such metric."""
-
-    is_op: float = nan
-    is_train: float = nan
-    is_generate: float = nan
-    later_tokens: float = nan
-    tokens: float = nan
 
 
 class Timeline:
@@ -102,8 +92,13 @@ class Timeline:
         self._early = np.array([number for number, stage in enumerate(stages) if stage.queued_early], dtype=np.intp)
         # Each job has two sums: its decode stage, and all the others.
         self._slot = np.arange(0, 2 * len(jobs), 2).repeat(counts) + [stage.name == "decode" for stage in stages]
-        reported = np.array([_reported(job) for job in jobs], dtype=float).T
-        self._reported = dict(zip(_Reported._fields, reported, strict=True))
+        # These turn each job's times into its metrics, and are NaN where it has no such metric.
+        cases = [job.case for job in jobs]
+        self._is_op, self._is_train, self._is_generate = np.array([_IS_KIND[case.kind] for case in cases]).T
+        self._later_tokens = np.array(
+            [case.new_tokens - 1 or nan if case.kind == "generate" else nan for case in cases]
+        )
+        self._tokens = np.array([job.graph.tokens or nan for job in jobs])
 
     def stage_times(self, constants: Constants) -> StageTimes:
         values = np.array([1.0, *map(constants.__getitem__, self._names)])
@@ -153,24 +148,14 @@ class Timeline:
         return self._latest[1]
 
     def _metrics(self, constants: Constants) -> dict[str, Array]:
-        reported = self._reported
-        times_us = np.bincount(
-            self._slot, self.stage_times(constants).total * self._repeats, 2 * len(reported["tokens"])
-        )
+        times_us = np.bincount(self._slot, self.stage_times(constants).total * self._repeats, 2 * len(self._tokens))
         first_ms, decode_ms = times_us[::2] / 1e3, times_us[1::2] / 1e3
         counted_ms = np.where(decode_ms > 0, decode_ms, first_ms)
         return {
-            "time_us": times_us[::2] * reported["is_op"],
-            "step_ms": first_ms * reported["is_train"],
-            "tokens_per_s": 1e3 * reported["tokens"] / counted_ms,
-            "ttft_ms": first_ms * reported["is_generate"],
-            "tpot_ms": decode_ms / reported["later_tokens"],
-            "total_ms": (first_ms + decode_ms) * reported["is_generate"],
+            "time_us": times_us[::2] * self._is_op,
+            "step_ms": first_ms * self._is_train,
+            "tokens_per_s": 1e3 * self._tokens / counted_ms,
+            "ttft_ms": first_ms * self._is_generate,
+            "tpot_ms": decode_ms / self._later_tokens,
+            "total_ms": (first_ms + decode_ms) * self._is_generate,
         }
-
-
-def _reported(job: Job) -> _Reported:
-    case = job.case
-    if isinstance(case, Generate):
-        return _Reported(is_generate=1, later_tokens=case.new_tokens - 1 or nan, tokens=job.graph.tokens or nan)
-    return _Reported(is_train=1, tokens=job.graph.tokens) if isinstance(case, Train) else _Reported(is_op=1)

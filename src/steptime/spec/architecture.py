@@ -107,8 +107,12 @@ class Architecture:
         return sum(count for _, count in self.layers)
 
     @cached_property
+    def expert_layers(self) -> int:
+        return sum(count for layer, count in self.layers if isinstance(layer.feed_forward, Experts))
+
+    @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, Experts) for layer, _ in self.layers)
+        return self.expert_layers > 0
 
     @property
     def norm_params(self) -> int:

@@ -70,14 +70,16 @@ class Capacity(NamedTuple):
     def bytes_for(self, requests: int, length: int) -> float:
         """Sliding layers hold a whole chunk beyond their window, for the one request that is being prefilled."""
         tokens = self.paged(length)
-        return self.request.bytes_at(tokens, self.chunk) + (requests - 1) * self.request.bytes_at(tokens)
+        first = self.request.bytes_at(tokens, self.chunk)
+        return first if requests == 1 else first + (requests - 1) * self.request.bytes_at(tokens)
 
     def requests(self, length: int) -> float:
         """How many of `length` tokens the cache holds. Below 1, a server refuses to start."""
-        first = self.bytes_for(1, length)
+        tokens = self.paged(length)
+        first = self.request.bytes_at(tokens, self.chunk)
         if self.pool_bytes < first:
             return max(self.pool_bytes, 0) / max(first, 1)
-        return 1 + (self.pool_bytes - first) / max(self.request.bytes_at(self.paged(length)), 1)
+        return 1 + (self.pool_bytes - first) / max(self.request.bytes_at(tokens), 1)
 
     def concurrency(self, length: int) -> float:
         return min(self.requests(length), self.state_slots)
@@ -87,8 +89,10 @@ class Capacity(NamedTuple):
         return bisect_right(range(1, below), self.pool_bytes, key=lambda length: self.bytes_for(1, length))
 
 
-def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int, kv_tokens: float) -> Verdict:
-    """Whether the server starts, for requests of up to `max_len` tokens."""
+def start_verdict(
+    engine: str, capacity: Capacity, memory: Memory, max_len: int, kv_tokens: float, warnings: tuple[str, ...]
+) -> Verdict:
+    """Whether the server starts, for requests of up to `max_len` tokens. `warnings` are given only if it does."""
     spare = capacity.pool_bytes - memory.parts["kv_cache"]
     overhead = ({"spare kv_cache": spare} if spare > 0 else {}) | {
         "context": capacity.unmanaged_bytes + _LEAST_GRAPH_BYTES
@@ -98,13 +102,14 @@ def start_verdict(engine: str, capacity: Capacity, memory: Memory, max_len: int,
         "kv_tokens": floor(kv_tokens),
         "max_concurrency": floor(capacity.concurrency(max_len)),
     }
-    if message := _refusal(engine, capacity, max_len):
+    request_bytes = capacity.bytes_for(1, max_len)
+    if message := _refusal(engine, capacity, max_len, request_bytes):
         return Verdict(False, message, (), metrics, overhead)
-    narrow = capacity.pool_bytes - capacity.bytes_for(1, max_len) < _OVERHEAD_DOUBT * capacity.usable_bytes
-    return Verdict(True, "", (_NARROW,) if narrow else (), metrics, overhead, narrow)
+    narrow = capacity.pool_bytes - request_bytes < _OVERHEAD_DOUBT * capacity.usable_bytes
+    return Verdict(True, "", (*warnings, _NARROW) if narrow else warnings, metrics, overhead, narrow)
 
 
-def _refusal(engine: str, capacity: Capacity, max_len: int) -> str:
+def _refusal(engine: str, capacity: Capacity, max_len: int, request_bytes: float) -> str:
     share = capacity.share
     if capacity.pool_bytes <= 0:
         rest = max(
@@ -114,11 +119,11 @@ def _refusal(engine: str, capacity: Capacity, max_len: int) -> str:
             f"{_gib(capacity.weight_bytes)} of weights and {_gib(rest)} of working memory leave no room for a KV cache"
             f" in {share:.0%} of {_gib(capacity.usable_bytes)}"
         )
-    if capacity.requests(max_len) < 1:
+    if capacity.pool_bytes < request_bytes:
         longest = capacity.longest_request(below=max_len)
         fix = f"max_len {longest} would fit" if longest else "use more GPUs or a smaller quantization"
         return (
-            f"one request of {max_len:,} tokens (max_len) needs {_gib(capacity.bytes_for(1, max_len))} of KV cache,"
+            f"one request of {max_len:,} tokens (max_len) needs {_gib(request_bytes)} of KV cache,"
             f" and memory_utilization {share:g} leaves {_gib(capacity.pool_bytes)}; {fix}"
         )
     if (excess := capacity.claimed_bytes + _LEAST_GRAPH_BYTES - capacity.usable_bytes) > 0:

@@ -1,5 +1,7 @@
 """steptime's own decoder: an eager prefill, then one recorded step over a static cache."""
 
+from functools import lru_cache
+
 from steptime.graph.batch import Batch
 from steptime.graph.engines.base import GenerateEngine, Remarks, Room
 from steptime.graph.engines.capacity import forward_bytes, workspace_bytes
@@ -65,12 +67,15 @@ class Native(GenerateEngine):
         parts = {
             "weights": replica.weight_bytes,
             "kv_cache": case.batch * replica.request.bytes_at(length, beyond_window=length),
-            "activations": forward_bytes(replica, tokens)
-            + workspace_bytes(replica, tokens)
-            + _unpacked_bytes(replica, tokens),
+            "activations": tokens * _token_bytes(replica) + _unpacked_bytes(replica, tokens),
         }
         assumptions = (f"The cache is allocated whole, for {length:,} tokens a request (max_len).",)
         return Room(Memory(parts, "in the MLP of a prefill"), case.batch, Remarks(assumptions, _warnings(replica)))
+
+
+@lru_cache(maxsize=1024)
+def _token_bytes(replica: Replica) -> float:
+    return forward_bytes(replica, 1) + workspace_bytes(replica, 1)
 
 
 def _unpacked_bytes(replica: Replica, tokens: int) -> float:
@@ -81,6 +86,7 @@ def _unpacked_bytes(replica: Replica, tokens: int) -> float:
     return max(gemm.n * gemm.k for gemm in gemms) * replica.setup.size
 
 
+@lru_cache(maxsize=1024)
 def _warnings(replica: Replica) -> tuple[str, ...]:
     setup, family = replica.setup, replica.model.family
     lacking = {

@@ -1,7 +1,7 @@
 """What servers share: chunked prefill, then decode steps replayed from CUDA graphs, over a paged cache."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
@@ -68,12 +68,18 @@ class ServerEngine(GenerateEngine):
         yield from ()
 
     def verdict(
-        self, replica: Replica, capacity: Capacity, memory: Memory, longest: int, max_len: int | None
+        self,
+        replica: Replica,
+        capacity: Capacity,
+        memory: Memory,
+        longest: int,
+        max_len: int | None,
+        warnings: Iterable[str] = (),
     ) -> Verdict:
-        verdict = start_verdict(self.name, capacity, memory, longest, self.logged_tokens(replica, capacity, longest))
-        if not verdict.fits:
-            return verdict
-        return verdict._replace(warnings=(*self.start_warnings(replica, capacity, max_len), *verdict.warnings))
+        """`warnings` are given only if it starts."""
+        kv_tokens = self.logged_tokens(replica, capacity, longest)
+        warnings = (*warnings, *_start_warnings(self, replica, capacity.options, max_len))
+        return start_verdict(self.name, capacity, memory, longest, kv_tokens, warnings)
 
     def checkpoint(self, case: Generate | Serve, quantizes: tuple[str, ...] = ()) -> str:
         """The model as a command names it. `quantizes` has the formats that the engine can make as it loads."""
@@ -135,7 +141,7 @@ class ServerEngine(GenerateEngine):
             f"{name}_sequence_us": work.decoding,
         }
         queued = self._launching(replica, work.decoding + work.prompt_tokens) if work.prompt_tokens else {}
-        if self.policy(options).overlaps:
+        if _overlaps(self, options):
             queued[f"{name}_step_us"] = 1
         else:
             blocking |= {f"{name}_step_us": 1, "server_serial_us": work.decoding}
@@ -148,8 +154,7 @@ class ServerEngine(GenerateEngine):
         model = replica.model
         if tokens <= self.piecewise_tokens:
             return {"server_piece_us": passes * model.depth}
-        expert_layers = sum(count for layer, count in model.layers if isinstance(layer.feed_forward, Experts))
-        return {f"{self.name}_layer_us": passes * model.depth, f"{self.name}_experts_us": passes * expert_layers}
+        return {f"{self.name}_layer_us": passes * model.depth, f"{self.name}_experts_us": passes * model.expert_layers}
 
     def prefill(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
         chunk = self.capacity(replica, options_of(case)).chunk
@@ -165,19 +170,18 @@ class ServerEngine(GenerateEngine):
         return self.step(replica, options_of(case), replica.forward.program.over(batch), work)
 
     def room(self, case: Generate, replica: Replica) -> Room:
-        capacity = self.capacity(replica, options_of(case))
-        memory, running = _memory(case, capacity), case.batch
+        capacity = _capacity(self, replica, options_of(case))
+        batch, length, longest = case.batch, case.prompt + case.new_tokens, case.longest_request
+        memory, running = _memory(capacity, batch, length, longest), batch
         # With no room for a cache at all, times are those of the whole batch.
         if capacity.pool_bytes > 0:
-            running = max(1, min(case.batch, int(capacity.concurrency(case.prompt + case.new_tokens))))
-        verdict = self.verdict(replica, capacity, memory, case.longest_request, case.max_len)
-        if verdict.fits:
-            verdict = verdict._replace(warnings=(*_wave_warning(case, running), *verdict.warnings))
+            running = max(1, min(batch, int(capacity.concurrency(length))))
+        verdict = self.verdict(replica, capacity, memory, longest, case.max_len, _wave_warning(batch, running))
         assumptions = (
             f"Prompts are prefilled {capacity.chunk:,} tokens at a time, and share no part of the cache.",
-            f"The server holds requests of up to {case.longest_request:,} tokens (max_len).",
+            f"The server holds requests of up to {longest:,} tokens (max_len).",
         )
-        return Room(memory, running, Remarks(assumptions, tuple(self.support_warnings(replica))), verdict)
+        return Room(memory, running, Remarks(assumptions, _support_warnings(self, replica)), verdict)
 
     def support_warnings(self, replica: Replica) -> Iterator[str]:
         device, model, setup = replica.device, replica.model, replica.setup
@@ -199,7 +203,10 @@ class ServerEngine(GenerateEngine):
 
 def options_of(case: Generate) -> ServerOptions:
     given = "memory_utilization" in case.model_fields_set
-    return ServerOptions(case.engine_version, case.memory_utilization if given else None)
+    return _options(case.engine_version, case.memory_utilization if given else None)
+
+
+_options = lru_cache(maxsize=256)(ServerOptions)
 
 
 def command_words(flags: Mapping[str, object]) -> list[str]:
@@ -217,6 +224,23 @@ def _capacity(engine: ServerEngine, replica: Replica, options: ServerOptions) ->
 
 
 @lru_cache(maxsize=1024)
+def _start_warnings(
+    engine: ServerEngine, replica: Replica, options: ServerOptions, max_len: int | None
+) -> tuple[str, ...]:
+    return tuple(engine.start_warnings(replica, _capacity(engine, replica, options), max_len))
+
+
+@lru_cache(maxsize=1024)
+def _support_warnings(engine: ServerEngine, replica: Replica) -> tuple[str, ...]:
+    return tuple(engine.support_warnings(replica))
+
+
+@lru_cache(maxsize=256)
+def _overlaps(engine: ServerEngine, options: ServerOptions) -> bool:
+    return engine.policy(options).overlaps
+
+
+@lru_cache(maxsize=1024)
 def _ratios(engine: str, replica: Replica) -> Ratios:
     ratios = [(kind, f"{engine}_{kind}_ratio") for kind in KERNEL_KINDS]
     if replica.setup.storage.format_of("experts") == "fp8":
@@ -230,22 +254,22 @@ def _ratios(engine: str, replica: Replica) -> Ratios:
     return tuple(ratios)
 
 
-def _memory(case: Generate, capacity: Capacity) -> Memory:
+def _memory(capacity: Capacity, batch: int, length: int, longest: int) -> Memory:
     """What the batch needs of the cache, not the whole pool that the server claims."""
-    in_use = capacity.bytes_for(case.batch, case.prompt + case.new_tokens)
+    in_use = capacity.bytes_for(batch, length)
     if capacity.pool_bytes > 0:
         in_use = min(in_use, capacity.pool_bytes)
     parts = {
         "weights": capacity.weight_bytes,
-        "kv_cache": max(in_use, capacity.bytes_for(1, case.longest_request)),
+        "kv_cache": max(in_use, capacity.bytes_for(1, longest)),
         "activations": capacity.activation_bytes,
     }
     return Memory(parts, "with every request at its full length")
 
 
-def _wave_warning(case: Generate, running: int) -> Iterator[str]:
-    if running < case.batch:
+def _wave_warning(batch: int, running: int) -> Iterator[str]:
+    if running < batch:
         yield (
-            f"The KV cache holds {running:,} of the {case.batch:,} requests, so they run in"
-            f" {ceil(case.batch / running):,} waves; TTFT includes the last wave's wait."
+            f"The KV cache holds {running:,} of the {batch:,} requests, so they run in"
+            f" {ceil(batch / running):,} waves; TTFT includes the last wave's wait."
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from math import ceil, floor, inf
 
 from steptime.graph.engines.base import is_older
@@ -160,6 +161,7 @@ def _batch_defaults(device: Device, version: str | None) -> tuple[int, int]:
     return (8192, 1024) if is_large else (2048, 256)
 
 
+@lru_cache(maxsize=1024)
 def _layer_groups(replica: Replica) -> tuple[int, dict[float, int]]:
     """The layers in a group, and the groups by window: infinite for full attention, and 0 for a recurrent state."""
     layers: Counter[float] = Counter()
@@ -173,6 +175,7 @@ def _layer_groups(replica: Replica) -> tuple[int, dict[float, int]]:
     return size, {window: ceil(count / size) for window, count in layers.items()}
 
 
+@lru_cache(maxsize=1024)
 def _count_layers(replica: Replica, *, recurrent: bool) -> int:
     mixers = [(layer.mixer, count) for layer, count in replica.model.layers if layer.mixer]
     return sum(count for mixer, count in mixers if isinstance(mixer, Recurrent) == recurrent)
