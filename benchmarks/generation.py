@@ -9,7 +9,7 @@ import numpy as np
 
 from steptime import Generate
 from steptime.api.predict import predict
-from steptime.graph.workloads.generate import lower_generate
+from steptime.graph.workloads.generate import lower_generate, replica_of
 from steptime.spec.device import load_device
 from steptime.spec.models.load import load_architecture
 
@@ -33,7 +33,7 @@ def lowering():
                 cases = [Generate(model=model, engine=engine, gpus=8, batch=n, prompt=prompt) for n in range(1, 101)]
                 start = time.perf_counter()
                 for case in cases:
-                    lower_generate(case, architecture, device)
+                    lower_generate(case, replica_of(case, architecture, device))
                 rounds.append((time.perf_counter() - start) * 1e3 / len(cases))
             figures.append(f"{engine} {np.median(rounds):.2f}")
         print(f"  {model:16}", "  ".join(figures))

@@ -57,5 +57,10 @@ class FusedAttention(NamedTuple):
         width = self.head_dim + (self.v_dim or self.head_dim)
         keys = min(self.kv_len, self.window + self.q_len - 1) if self.window else self.kv_len
         queries = self.heads * self.q_len * width * DTYPE_BYTES[self.dtype]
-        cache = self.kv_heads * keys * (self.head_dim if self.shared_kv else width)
-        return self.batch * (queries + cache * DTYPE_BYTES[self.kv_dtype or self.dtype]) * (2 if self.backward else 1)
+        return self.batch * (queries + self.kv_heads * keys * self.key_bytes) * (2 if self.backward else 1)
+
+    @property
+    def key_bytes(self) -> float:
+        """One head's key and value at one position."""
+        values = 0 if self.shared_kv else self.v_dim or self.head_dim
+        return (self.head_dim + values) * DTYPE_BYTES[self.kv_dtype or self.dtype]

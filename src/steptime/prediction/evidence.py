@@ -87,8 +87,6 @@ class KindOfEvidence(NamedTuple):
     sizes: tuple[str, ...] = ()
     #: Metrics that are the inverse of another, and so have its errors.
     inverses: Mapping[str, str] = {}
-    #: Whether the times are cheap enough to work out again for a fast and a slow host.
-    varies_host: bool = True
 
 
 KINDS = {
@@ -99,7 +97,7 @@ KINDS = {
         {"tokens_per_s": "step_ms"},
     ),
     "generate": KindOfEvidence(("compile", "backend"), ("batch",), {"tokens_per_s": "tpot_ms"}),
-    "serve": KindOfEvidence((), ("concurrency",), varies_host=False),
+    "serve": KindOfEvidence((), ("concurrency",)),
 }
 
 

@@ -14,10 +14,8 @@ import numpy as np
 
 from steptime.prediction.basis import basis_of
 from steptime.prediction.constants import DECLARED, Constants
-from steptime.prediction.cost.common import Array
 from steptime.prediction.cost.table import SLOWDOWN
 from steptime.prediction.evidence import (
-    KINDS,
     Prepared,
     Timed,
     deciding_fields,
@@ -30,6 +28,7 @@ from steptime.prediction.evidence import (
 )
 from steptime.prediction.precedent import WHOLE_TIME, Precedent, Situation, extrapolation, precedent
 from steptime.prediction.profile import Profile
+from steptime.prediction.timeline import Timeline
 from steptime.spec.device import Device
 
 #: A metric that was not measured takes the width of the first of these that was.
@@ -127,18 +126,14 @@ def _host_ranges(
     profile: Profile, jobs: Sequence[Prepared], timeline: Timed | None
 ) -> list[tuple[HostRange, HostRange]]:
     """For each job, of its whole time and of its first token."""
-    if timeline is None or not KINDS[jobs[0].case.kind].varies_host:
+    # A simulation is too slow to run again for a fast and a slow host.
+    if not isinstance(timeline, Timeline):
         return [(HostRange(), HostRange())] * len(jobs)
     hosts = _usual_fast_and_slow(profile, jobs[0].device, jobs[0].case.host)
-    usual, fast, slow = (_times(timeline, constants) for constants in hosts)
-    (faster, faster_first), (slower, slower_first) = np.log(usual / fast).tolist(), np.log(slow / usual).tolist()
+    # For each host, two rows: the times to the first token, and the whole times.
+    usual, fast, slow = np.log(np.array([timeline.phases_ms(constants) for constants in hosts]).cumsum(axis=1))
+    (faster_first, faster), (slower_first, slower) = (usual - fast).tolist(), (slow - usual).tolist()
     return list(zip(map(HostRange, faster, slower), map(HostRange, faster_first, slower_first), strict=True))
-
-
-def _times(timeline: Timed, constants: Constants) -> Array:
-    """Two rows: each job's whole time, and the time to its first token."""
-    metrics = timeline.metrics(constants)
-    return np.array([np.fmax(np.fmax(metrics["time_us"], metrics["step_ms"]), metrics["total_ms"]), metrics["ttft_ms"]])
 
 
 @lru_cache(maxsize=256)

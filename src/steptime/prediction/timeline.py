@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steptime.graph.graph import KERNEL_KINDS, HostWork, Ratios
+from steptime.graph.graph import KERNEL_KINDS, HostWork, Ramp, Ratios
 from steptime.ops.catalogue import SERVING_BACKENDS
 from steptime.prediction.cost.common import Array, Timer, smooth_max
 from steptime.prediction.job import Job
@@ -56,19 +56,33 @@ class _HostWork:
         return np.bincount(self._stage, self._units * values[self._price], self._stages).astype(float, copy=False)
 
 
+class _Ramps:
+    """The stages that have a `Ramp`, with the places of its constants."""
+
+    def __init__(self, ramps: list[tuple[int, Ramp]], places: dict[str | None, int]) -> None:
+        self.stages = np.array([stage for stage, _ in ramps])
+        self._level = np.array([ramp.level for _, ramp in ramps])
+        self._start = np.array([places[ramp.start] for _, ramp in ramps])
+        self._width = np.array([places[ramp.width] for _, ramp in ramps])
+
+    def climbed(self, values: Array) -> Array:
+        share: Array = (self._level - values[self._start]) / values[self._width]
+        return np.minimum(np.maximum(share, 0), 1)
+
+
 class Timeline:
     """The jobs become arrays once. Every time is then a pure function of the constants."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._serial = jobs[0].device.type == "cpu"
         self._queues = queues = Queues()
-        self._latest: tuple[Constants, dict[str, Array]] | None = None
+        self._latest: tuple[Constants, Array] | None = None
         self._on_device: tuple[object, Array, Array] | None = None
         stages = [stage for job in jobs for stage in job.graph.stages]
-        counts = [len(job.graph.stages) for job in jobs]
         timers = [timer for job in jobs for timer in [timer_of(job)] * len(job.graph.stages)]
         self._launches = np.array(list(map(queues.add, [stage.launches for stage in stages], timers)))
-        self._overlapped = np.array(list(map(queues.add, [stage.overlapped for stage in stages], timers)))
+        overlapped = list(map(queues.add, [stage.overlapped for stage in stages], timers))
+        self._overlapped, self._any_overlapped = np.array(overlapped), any(overlapped)
         queues.build(jobs[0].device)
 
         # Each constant that a stage names gets a place in one array, whose first value is 1.
@@ -78,10 +92,7 @@ class Timeline:
         self._queued = _HostWork([stage.queued for stage in stages], places)
         self._blocking = _HostWork([stage.blocking for stage in stages], places)
         ramps = [(number, stage.ramp) for number, stage in enumerate(stages) if stage.ramp]
-        self._ramped = np.array([number for number, _ in ramps], dtype=np.intp)
-        self._ramp_level = np.array([ramp.level for _, ramp in ramps])
-        self._ramp_start = np.array([places[ramp.start] for _, ramp in ramps], dtype=np.intp)
-        self._ramp_width = np.array([places[ramp.width] for _, ramp in ramps], dtype=np.intp)
+        self._ramps = _Ramps(ramps, places) if ramps else None
         # Stages share a few sets of ratios. The first is the empty one.
         sets: dict[Ratios, int] = defaultdict(count(1).__next__, {(): 0})
         self._ratio_set = np.array([sets[stage.ratios] for stage in stages])
@@ -91,7 +102,14 @@ class Timeline:
         self._repeats = np.array([stage.repeats for stage in stages], dtype=float)
         self._early = np.array([number for number, stage in enumerate(stages) if stage.queued_early], dtype=np.intp)
         # Each job has two sums: its decode stage, and all the others.
-        self._slot = np.arange(0, 2 * len(jobs), 2).repeat(counts) + [stage.name == "decode" for stage in stages]
+        self._slot = np.array(
+            [
+                number + len(jobs) if stage.name == "decode" else number
+                for number, job in enumerate(jobs)
+                for stage in job.graph.stages
+            ],
+            dtype=np.intp,
+        )
         # These turn each job's times into its metrics, and are NaN where it has no such metric.
         cases = [job.case for job in jobs]
         self._is_op, self._is_train, self._is_generate = np.array([_IS_KIND[case.kind] for case in cases]).T
@@ -109,11 +127,12 @@ class Timeline:
         _, kernels, transfers = self._on_device
         kernels = kernels * values[self._scale]
         queued, blocking = self._queued.time_us(values), self._blocking.time_us(values)
-        if len(self._ramped):
-            climbed = (self._ramp_level - values[self._ramp_start]) / values[self._ramp_width]
-            blocking[self._ramped] *= climbed.clip(0, 1)
-        longer = smooth_max(kernels, transfers, _OVERLAP_SHARPNESS)
-        busy = longer + values[self._exposure] * (kernels + transfers - longer)
+        if self._ramps:
+            blocking[self._ramps.stages] *= self._ramps.climbed(values)
+        longer = busy = kernels
+        if self._any_overlapped:
+            longer = smooth_max(kernels, transfers, _OVERLAP_SHARPNESS)
+            busy = longer + values[self._exposure] * (kernels + transfers - longer)
         # A CPU runs each kernel on the thread that dispatched it. On a GPU, exposed transfers hide no host work,
         # since FSDP stops the host two gathers ahead (limit_all_gathers).
         waiting = queued if self._serial else self._waiting_us(longer, queued, max(constants["queue_sharpness"], 1))
@@ -141,20 +160,20 @@ class Timeline:
             waiting[early] = smooth_max(available, queued[early], sharpness) - available
         return waiting
 
-    def metrics(self, constants: Constants) -> dict[str, Array]:
-        """Each timing metric for each job, NaN where it does not apply."""
+    def phases_ms(self, constants: Constants) -> Array:
+        """Two rows: each job's time before its decode stage, and in it."""
         if self._latest is None or self._latest[0] is not constants:
-            self._latest = constants, self._metrics(constants)
+            stages_us = self.stage_times(constants).total * self._repeats
+            self._latest = constants, np.bincount(self._slot, stages_us, 2 * len(self._tokens)).reshape(2, -1) / 1e3
         return self._latest[1]
 
-    def _metrics(self, constants: Constants) -> dict[str, Array]:
-        times_us = np.bincount(self._slot, self.stage_times(constants).total * self._repeats, 2 * len(self._tokens))
-        first_ms, decode_ms = times_us[::2] / 1e3, times_us[1::2] / 1e3
-        counted_ms = np.where(decode_ms > 0, decode_ms, first_ms)
+    def metrics(self, constants: Constants) -> dict[str, Array]:
+        """Each timing metric for each job, NaN where it does not apply."""
+        first_ms, decode_ms = self.phases_ms(constants)
         return {
-            "time_us": times_us[::2] * self._is_op,
+            "time_us": first_ms * 1e3 * self._is_op,
             "step_ms": first_ms * self._is_train,
-            "tokens_per_s": 1e3 * self._tokens / counted_ms,
+            "tokens_per_s": 1e3 * self._tokens / np.where(decode_ms > 0, decode_ms, first_ms),
             "ttft_ms": first_ms * self._is_generate,
             "tpot_ms": decode_ms / self._later_tokens,
             "total_ms": (first_ms + decode_ms) * self._is_generate,

@@ -1,7 +1,8 @@
 """Fused attention: tiles of queries that each walk over their keys, against one read of the KV cache."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from steptime.prediction.cost import common
 from steptime.prediction.cost.common import Array, Cost, Timer, smooth_max
 from steptime.spec.constant import Constant, Constants
 from steptime.spec.device import Device
-from steptime.spec.dtypes import DTYPE_BYTES
 
 _READS = (
     *common.SHARED,
@@ -38,6 +38,8 @@ _READS = (
     Constant("serving_load_speed", "speedup", 0.9, 1.0, "device", "A server's walk of the KV cache against SDPA's."),
 )
 
+# From serving on, they use the newest matrix instructions that the device has.
+_KERNELS = ("flash2", "efficient", "serving", "flash3", "cudnn")
 _TILE_ROWS = 128
 _DECODE_SPLITS = np.array([[1.0], [4.0], [16.0], [64.0]])
 # FlashAttention-2 uses Ampere's matrix instructions. It reaches 35% of an H100's peak where FlashAttention-3 reaches
@@ -65,10 +67,8 @@ class _AttentionColumns(NamedTuple):
     flops: Array
     bytes: Array
     backward: Array
-    serving: Array
-    efficient: Array
-    flash3: Array
-    cudnn: Array
+    #: Its place in `_KERNELS`.
+    kernel_code: Array
 
 
 class AttentionCost:
@@ -81,12 +81,13 @@ class AttentionCost:
         q_len, kv_len, causal = columns.q_len, columns.kv_len, columns.causal
         width, peak, flops = columns.width, columns.peak_flops, columns.flops
         self.reach, self.key_bytes, self.bytes = columns.reach, columns.key_bytes, columns.bytes
-        self.backward, self.serving, self.efficient = columns.backward, columns.serving, columns.efficient
-        self.flash3, self.cudnn = columns.flash3, columns.cudnn
+        self.backward, self.kernel = columns.backward, columns.kernel_code.astype(np.intp)
+        self.serving = self.kernel == _KERNELS.index("serving")
         self.peak_us = flops / peak * 1e6
         self.least_us = common.datasheet_us(device, self.peak_us, self.bytes)
         # A server sends even a one-token prompt through its prefill kernel.
         self.is_prefill = (q_len > 1) | (self.backward > 0) | (self.serving * (kv_len == 1) > 0)
+        self.any_prefill = bool(self.is_prefill.any())
         self.batch, self.query_heads = batch, batch * heads
         self.written_bytes = 2 * batch * kv_heads * q_len * self.key_bytes
 
@@ -102,7 +103,7 @@ class AttentionCost:
         walks_per_sm = self.query_heads / packed / device.sms
         self.prefill_waves = _waves(walks_per_sm * tiles)
         longest = np.minimum(self.reach + _TILE_ROWS, kv_len)
-        native = np.logical_or.reduce([self.serving, self.flash3, self.cudnn])
+        native = self.kernel >= _KERNELS.index("serving")
         key_us = _TILE_ROWS * pair_us / np.where(native, 1, _AMPERE_KERNEL_SHARE.get(device.generation, 1.0))
         self.longest_walk_us = longest * key_us
         self.mean_walks_us = walks_per_sm * _keys_walked(tiles, positions, kv_len, longest, causal) * key_us
@@ -113,7 +114,7 @@ class AttentionCost:
         memory = common.memory_us(self.device, c, self.bytes, working_set)
         busy = smooth_max(self._decode_us(c), memory, max(c["decode_overlap"], 1))
         compute = self.decode_math_us
-        if self.is_prefill.any():
+        if self.any_prefill:
             compute = np.where(self.is_prefill, self._prefill_us(c), compute)
             prefill = smooth_max(compute, memory * c["attention_traffic_ratio"], max(c["attention_overlap"], 1))
             busy = np.maximum(busy, prefill * self.is_prefill)
@@ -122,10 +123,14 @@ class AttentionCost:
         return Cost(floor + paging + busy, {"compute": compute, "memory": memory, "launch": floor})
 
     def _prefill_us(self, c: Constants) -> Array:
-        ratio = np.where(self.serving, 1, c["attention_flash2_ratio"])
-        ratio = np.where(self.flash3, c["attention_flash3_ratio"], ratio)
-        ratio = np.where(self.cudnn, c["attention_cudnn_ratio"], ratio) / c["attention_efficiency"]
-        ratio *= np.where(self.efficient, c["attention_efficient_ratio"], 1)
+        ratios = {
+            "flash2": c["attention_flash2_ratio"],
+            "efficient": c["attention_flash2_ratio"] * c["attention_efficient_ratio"],
+            "serving": 1,
+            "flash3": c["attention_flash3_ratio"],
+            "cudnn": c["attention_cudnn_ratio"],
+        }
+        ratio = np.array([ratios[kernel] / c["attention_efficiency"] for kernel in _KERNELS])[self.kernel]
         starts = (self.prefill_waves[0] + self.prefill_waves[1] * c["attention_tail_ratio"]) * c["attention_tile_us"]
         mean, longest = self.mean_walks_us * ratio, self.longest_walk_us * ratio
         # With too few tiles to fill the device, long walks are cut in four at the price of a second pass.
@@ -154,33 +159,29 @@ def _waves(tiles_per_sm: Array) -> tuple[Array, Array]:
 
 
 def _columns(operators: Sequence[FusedAttention], device: Device) -> _AttentionColumns:
-    fields = dict(zip(FusedAttention._fields, zip(*operators, strict=True), strict=True))
-    sizes = ("batch", "heads", "kv_heads", "head_dim", "q_len", "kv_len", "causal", "backward", "shared_kv")
-    column = dict(zip(sizes, np.array([fields[name] for name in sizes], dtype=float), strict=True))
-    peaks, kernel = {dtype: device.peak_flops(dtype) for dtype in set(fields["dtype"])}, np.array(fields["kernel"])
-    width = column["head_dim"] + [op.v_dim or op.head_dim for op in operators]
-    key_size = np.array([DTYPE_BYTES[op.kv_dtype or op.dtype] for op in operators])
+    fields: dict[str, Sequence[Any]] = dict(zip(FusedAttention._fields, zip(*operators, strict=True), strict=True))
+    peaks, generation = {dtype: device.peak_flops(dtype) for dtype in set(fields["dtype"])}, device.generation
+    fields |= {
+        "reach": [min(op.kv_len, op.window) if op.window else op.kv_len for op in operators],
+        "width": [op.head_dim + (op.v_dim or op.head_dim) for op in operators],
+        "key_bytes": [op.key_bytes for op in operators],
+        "kernel_code": [_kernel_code(op.kernel, op.dtype, generation) for op in operators],
+        "peak_flops": [peaks[dtype] for dtype in fields["dtype"]],
+        "flops": [op.flops for op in operators],
+        "bytes": [op.bytes for op in operators],
+    }
+    return _AttentionColumns(*np.array([fields[name] for name in _AttentionColumns._fields], dtype=float))
+
+
+@cache
+def _kernel_code(kernel: str, dtype: str, generation: str) -> int:
     # Before Hopper, every kernel has the same instructions to work with, and runs as FlashAttention-2 does.
-    has_newer_instructions = device.generation in _AMPERE_KERNEL_SHARE
-    return _AttentionColumns(
-        batch=column["batch"],
-        heads=column["heads"],
-        kv_heads=column["kv_heads"],
-        q_len=column["q_len"],
-        kv_len=column["kv_len"],
-        reach=np.minimum(column["kv_len"], [op.window or op.kv_len for op in operators]),
-        causal=column["causal"],
-        width=width,
-        key_bytes=np.where(column["shared_kv"], column["head_dim"], width) * key_size,
-        peak_flops=np.array([peaks[dtype] for dtype in fields["dtype"]]),
-        flops=np.array([op.flops for op in operators], dtype=float),
-        bytes=np.array([op.bytes for op in operators], dtype=float),
-        backward=column["backward"],
-        serving=kernel == "serving",
-        efficient=(kernel == "efficient") & [dtype != "fp32" for dtype in fields["dtype"]],
-        flash3=(kernel == "flash3") & has_newer_instructions,
-        cudnn=(kernel == "cudnn") & has_newer_instructions,
-    )
+    runs_as_flash2 = {
+        "efficient": dtype == "fp32",
+        "flash3": generation not in _AMPERE_KERNEL_SHARE,
+        "cudnn": generation not in _AMPERE_KERNEL_SHARE,
+    }
+    return _KERNELS.index("flash2" if runs_as_flash2.get(kernel, kernel not in _KERNELS) else kernel)
 
 
 def _keys_walked(tiles: Array, positions: Array, kv_len: Array, longest: Array, causal: Array) -> Array:
