@@ -6,7 +6,7 @@ from steptime.graph.cache import request_cache
 from steptime.graph.setup import FUSED_DECODER, PassSetup
 from steptime.graph.storage import requested_storage
 from steptime.spec.models.catalogue import catalogue_names
-from steptime.spec.models.families.registry import FAMILIES, RENAMED
+from steptime.spec.models.families.registry import RENAMED, all_families
 from steptime.spec.models.load import hub_id_of, load_architecture
 from steptime.spec.models.multimodal import MULTIMODAL
 
@@ -48,7 +48,7 @@ def models(*names: str) -> list[ModelSummary]:
 
 def model_families() -> list[str]:
     """Every model_type that a config may have."""
-    return sorted({*FAMILIES, *MULTIMODAL, *RENAMED})
+    return sorted({*all_families(), *MULTIMODAL, *RENAMED})
 
 
 def _summarise(name: str) -> ModelSummary:

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import hypot, log, log2
-from statistics import median
 from typing import NamedTuple
 
 from steptime.prediction.cost.table import SLOWDOWN
 from steptime.prediction.evidence import UNNAMED_HOST, BlindErrors, Evidence, Ranges, Seen
 from steptime.prediction.profile import Profile
 from steptime.spec.device import Device
-from steptime.spec.engines import GENERATE_ENGINES
+from steptime.spec.engines import GENERATE_ENGINES, TRAIN_ENGINES
 
 # docs/accuracy.md gives the held-out runs behind the widths for a device, a host and a model. The rest are judgement.
 _UNSEEN_TRAIT = {
@@ -163,14 +162,24 @@ def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> 
 
 
 def _blind_errors(profile: Profile, case: Situation) -> list[BlindErrors]:
-    """Those of this engine on this type of device, or failing that of any engine."""
+    """Those of this engine on this type of device, or failing that of the engines like it."""
 
-    def found(**keys: str) -> list[BlindErrors]:
-        records = profile.blind_errors(workload=case.workload, **keys)
-        records = [item for item in records if _runs_ggml(item.engine) == _runs_ggml(case.engine)]
+    def found(*engines: str) -> list[BlindErrors]:
+        records = (item for name in engines for item in profile.blind_errors(workload=case.workload, engine=name))
         return [item for item in records if case.device.type in item.seen.get("type", ())]
 
-    return found(engine=case.engine) or found()
+    return found(case.engine) or found(*_engines_like(case))
+
+
+def _engines_like(case: Situation) -> list[str]:
+    """Fine-tuning tools all run transformers' kernels, and err in other ways than pre-training frameworks do."""
+    engines = TRAIN_ENGINES if case.workload == "train" else GENERATE_ENGINES
+    own = engines[case.engine]
+    return [
+        name
+        for name, entry in engines.items()
+        if (entry.is_large_scale, entry.reads_gguf) == (own.is_large_scale, own.reads_gguf)
+    ]
 
 
 def _from_blind_errors(profile: Profile, case: Situation, records: list[BlindErrors]) -> Precedent:
@@ -191,7 +200,9 @@ def _from_blind_errors(profile: Profile, case: Situation, records: list[BlindErr
     runs = _runs(
         sum(item.rows for item in records), f"public {case.engine} {_noun(case)}" if same_engine else _noun(case)
     )
-    summary = f"Typically {median(item.error for item in records):.0%} off in blind tests on {runs}"
+    errors = sorted(item.error for item in records)
+    median_error = (errors[(len(errors) - 1) // 2] + errors[len(errors) // 2]) / 2
+    summary = f"Typically {median_error:.0%} off in blind tests on {runs}"
     note = ""
     if case.device.name not in seen.get("device", ()):
         where, note = _kernel_source(profile, case, [])

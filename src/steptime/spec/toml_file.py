@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from steptime.spec.errors import SteptimeError
-from steptime.spec.text import decode_text
 
 _MAX_FILE_BYTES = 2**24
 _PACKAGE = Path(__file__).parents[1]
@@ -17,10 +16,7 @@ def read_toml(path: Path, what: str, version: int) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise SteptimeError(f"{what} {path} is over {_MAX_FILE_BYTES // 2**20} MiB")
-        # The package's own files are UTF-8, so predicting from the catalogue need not load a decoder.
-        is_shipped = path.is_relative_to(_PACKAGE)
-        text = path.read_text(encoding="utf-8") if is_shipped else decode_text(path.read_bytes(), path)
-        document = tomllib.loads(StringIO(text, newline=None).read())
+        document = tomllib.loads(StringIO(_text(path), newline=None).read())
     except OSError as error:
         raise SteptimeError(f"cannot read {what} {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -31,3 +27,12 @@ def read_toml(path: Path, what: str, version: int) -> dict[str, Any]:
     if isinstance(stated, int) and stated > version:
         raise SteptimeError(f"{path} has format version {stated}; upgrade steptime to read it")
     raise SteptimeError(f"{path}: version cannot be {stated!r}; write version = {version}")
+
+
+def _text(path: Path) -> str:
+    # The package's own files are UTF-8, so predicting from the catalogue need not load a decoder.
+    if path.is_relative_to(_PACKAGE):
+        return path.read_text(encoding="utf-8")
+    from steptime.spec.text import decode_text
+
+    return decode_text(path.read_bytes(), path)

@@ -7,7 +7,7 @@ from typing import Any
 from steptime.spec.architecture import Architecture
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.config import ModelConfig, NotModelledError
-from steptime.spec.models.families.registry import FAMILIES, NOT_IN_TRANSFORMERS, RENAMED
+from steptime.spec.models.families.registry import NOT_IN_TRANSFORMERS, RENAMED, family_of
 from steptime.spec.models.multimodal import MULTIMODAL, Multimodal
 from steptime.spec.models.quantization.checkpoint import with_checkpoint_formats, with_warning
 from steptime.spec.models.quantization.headers import Tensor, stored_weights
@@ -25,7 +25,8 @@ def architecture_from_config(config: Mapping[str, Any], tensors: list[Tensor] | 
     Whatever is not modelled is refused by name.
     """
     text = text_config(config)
-    family = FAMILIES[text["model_type"]]
+    family = family_of(text["model_type"])
+    assert family
     given = text | {key: text[alias] for alias, key in family.aliases.items() if alias in text}
     values = ModelConfig(given, family.defaults)
     if config.get("text_config") is None:
@@ -61,7 +62,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
             text["model_type"] = outer.text_type
     model_type = str(text["model_type"])
     text["model_type"] = RENAMED.get(model_type, model_type)
-    if text["model_type"] not in FAMILIES:
+    if not family_of(text["model_type"]):
         raise _unknown_family(model_type, config)
     _require_causal_head(config)
     return text
