@@ -102,6 +102,11 @@ def one_round() -> None:
         figures[f"{kind}, in a list"] = cpu_ms(lambda cases=cases: steptime.predict_cases(cases[100:3100])) / 3000
         alone = [cpu_ms(lambda case=case: steptime.predict(case)) for case in cases[3100:]]
         figures[f"{kind}, one call each"] = statistics.median(alone)
+    # Other seeds, so that nothing is remembered from the lists above.
+    both = [steptime.Train(**row) for row in random_rows(1500, MODELS, seed=1)]
+    both += [steptime.Generate(**row) for row in random_generations(1500, seed=1)]
+    random.Random(0).shuffle(both)
+    figures["half of each, in one list"] = cpu_ms(lambda: steptime.predict_cases(both)) / len(both)
     print(json.dumps(figures))
 
 

@@ -1,10 +1,11 @@
 """Intervals for a host that was never measured, from blind errors written by hand."""
 
+from dataclasses import replace
 from math import hypot, log
 
 import pytest
 
-from steptime import Generate, predict
+from steptime import Generate, Train, predict
 from steptime.prediction.evidence import BlindErrors
 from steptime.prediction.fit_record import Fit
 from steptime.prediction.precedent import blind_width
@@ -60,3 +61,13 @@ def test_the_basis_is_one_sentence_that_names_what_no_run_had(answer):
 def test_a_default_generation_does_not_cite_one_old_hosts_error():
     assert "held-out" not in predict(CASE).basis
     assert "held-out" in predict(CASE.replace(host="argonne")).basis
+
+
+def test_a_trainer_with_no_runs_borrows_the_errors_of_its_own_kind(tmp_path):
+    def training(engine, step_ms):
+        return replace(errors(engine, step_ms=step_ms), workload="train")
+
+    write_fit(Fit(blind=(training("transformers", 0.1), training("megatron", 2.0))), tmp_path / "layer.toml")
+    cases = [Train(model="llama-3.2-1b", device="h100-sxm", engine=engine) for engine in ("trl", "torchtitan")]
+    tuning, pretraining = predict_cases(cases, Profile(layers=(tmp_path / "layer.toml",)))
+    assert width(tuning, "step_ms") < 0.8 < 1.6 < width(pretraining, "step_ms")

@@ -12,10 +12,11 @@ import steptime
 from steptime import SteptimeError
 from steptime.spec.models.catalogue import FOLDER, catalogue_names
 from steptime.spec.models.config import NotModelledError
-from steptime.spec.models.families.registry import FAMILIES, NOT_IN_TRANSFORMERS
+from steptime.spec.models.families.registry import NOT_IN_TRANSFORMERS, all_families
 from steptime.spec.models.load import architecture_from_config, hub_id_of, load_architecture, load_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "models"
+FAMILIES = all_families()
 
 
 def tiny(family="llama", **changes):

@@ -13,7 +13,7 @@ from steptime.spec.blocks import Attention, Experts
 from steptime.spec.case import Generate
 from steptime.spec.device import load_device
 from steptime.spec.models.catalogue import catalogue_names
-from steptime.spec.models.families.registry import FAMILIES, MEASURED_AS, NOT_IN_TRANSFORMERS
+from steptime.spec.models.families.registry import MEASURED_AS, NOT_IN_TRANSFORMERS, all_families
 from steptime.spec.models.load import architecture_from_config, load_architecture, load_config
 from steptime.spec.models.multimodal import MULTIMODAL
 
@@ -21,7 +21,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "models"
-BUILDABLE = sorted(FAMILIES.keys() - NOT_IN_TRANSFORMERS)
+BUILDABLE = sorted(all_families().keys() - NOT_IN_TRANSFORMERS)
 # AutoModelForCausalLM has no class for these, which transformers builds only inside a multimodal model.
 HEADLESS = {*MEASURED_AS, "step3p5"}
 E2B = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
