@@ -82,7 +82,8 @@ sys.addaudithook(lambda event, args: event in ("open", "os.scandir", "os.listdir
 load_architecture({model!r})
 """
     opened = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert {Path(line).name for line in opened.splitlines()} - {"hub_ids.txt"} == {"qwen3-8b.toml"}
+    in_catalogue = {path.name for path in map(Path, opened.splitlines()) if path.is_relative_to(FOLDER)}
+    assert in_catalogue - {"hub_ids.txt"} == {"qwen3-8b.toml"}
 
 
 @pytest.mark.parametrize("name", ["llama-3.1", "llama-3.1-8", "llama-3.1-8b-awq", "8b"])
