@@ -99,7 +99,7 @@ class Queues:
 
     @cached_property
     def _kind_slots(self) -> NDArray[np.intp]:
-        return np.add.outer(len(self._queues) * np.arange(len(KERNEL_KINDS)), self._term_queue).ravel()
+        return np.ravel(np.add.outer(len(self._queues) * np.arange(len(KERNEL_KINDS)), self._term_queue))
 
     def _kernels_of(self, device: Device, timer: Timer) -> _Kernels:
         lists = self._lists.get(timer, [])
