@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from steptime.spec.device import Device
     from steptime.spec.errors import SteptimeError
     from steptime.spec.fields import expand
-    from steptime.spec.result import Result
+    from steptime.spec.result import Result, Results
     from steptime.tracking.comparison import Comparison
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "ModelSummary",
     "Op",
     "Result",
+    "Results",
     "Serve",
     "SteptimeCallback",
     "SteptimeError",
@@ -113,6 +114,7 @@ _HOMES = {
     "Generate": "spec.case",
     "Op": "spec.case",
     "Result": "spec.result",
+    "Results": "spec.result",
     "Serve": "spec.serve",
     "SteptimeCallback": "callback",
     "SteptimeError": "spec.errors",

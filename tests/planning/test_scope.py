@@ -143,8 +143,5 @@ def test_a_global_batch_is_written_as_any_other_count(cli):
 
 def test_a_plan_prints_on_one_line():
     found = steptime.plan(JOB, gpus=1, tokens=[10**8, 10**12], deadline="10h")
-    cost = found.choices[0].cost
-    assert repr(found) == (
-        f"<Plan: tokens=100000000 1 x h100-sxm for ${cost:.2f}, cheapest of 1;"
-        " tokens=1000000000000 no choice, bound by hours>"
-    )
+    assert repr(found).startswith(f"<Plan: [tokens=1e8] Cheapest: 1 x h100-sxm, for ${found.choices[0].cost:.2f} in ")
+    assert "[tokens=1e12] Nothing meets the deadline of 10 h" in repr(found)

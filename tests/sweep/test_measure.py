@@ -199,7 +199,7 @@ def test_a_store_that_cannot_be_written_is_found_before_measuring(cli, machine, 
 def test_without_the_extra_the_install_line_is_printed(cli, monkeypatch):
     monkeypatch.setattr("steptime.spec.errors.find_spec", lambda module: None)
     done = cli("measure train gpt2")
-    assert (done.status, "pip install '.[measure]'" in done.err) == (2, True)
+    assert (done.status, "pip install 'steptime[measure]'" in done.err) == (2, True)
 
 
 def test_calibrating_makes_the_machine_a_device_and_keeps_to_its_budget(cli, machine, llama, tmp_path, monkeypatch):

@@ -9,17 +9,17 @@ from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.fields import choices
 from steptime.spec.other_names import catalogue_name
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Cell, Result
+from steptime.spec.result import Cell, Result, Results
 from steptime.store import Store
 
 
-def export(*, store: PathLike | None = None, **where: object) -> list[Result]:
+def export(*, store: PathLike | None = None, **where: object) -> Results:
     """The stored results, oldest first, whose columns have the values in `where`.
 
     A column is a field, a tag or provenance, as in `device="h100-sxm", source="measured"`. A list or a comma list
     allows any of its values, and a commit may be cut short.
     """
-    return select(Store(store).results(), where)
+    return Results(select(Store(store).results(), where))
 
 
 def select(results: Iterable[Result], where: Mapping[str, object]) -> list[Result]:

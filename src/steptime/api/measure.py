@@ -14,7 +14,7 @@ from steptime.reporting.units import duration
 from steptime.spec.case import BaseCase, Case, Generate, Op, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Result, Results
 from steptime.store import Store
 from steptime.sweep.cluster import ClusterExecutor
 from steptime.sweep.executor import Executor, LocalExecutor
@@ -41,7 +41,7 @@ def measure(
     store: PathLike | None = None,
     profile: PathLike | None = None,
     progress: Callable[[str], object] = lambda line: None,
-) -> list[Result]:
+) -> Results:
     """Run each case `runs` times in fresh processes, store each result as it finishes, and return them in order.
 
     `cases` may also name a bundled suite, a TOML file or a table, whose fields `fields` then override. A case that
@@ -60,7 +60,7 @@ def measure(
     options = Options(DEFAULT_RULE.within(max_time_s), timeout_s, real_weights, force)
     with closing(_executor(cluster, source)) as executor:
         if isinstance(executor, LocalExecutor) and executor.is_follower:
-            return []
+            return Results()
         sweep = Sweep(executor, destination, options)
         chosen = source.cases_for(sweep.hardware, progress) if isinstance(source, Suite) else source
         slots = sweep.plan(chosen, constants, runs)
@@ -75,7 +75,7 @@ def measure(
         if not dry_run:
             _, varying = split_fields([_outcome(slot) for slot in slots])
             sweep.run(slots, lambda step: progress(progress_line(*step, varying)))
-    return [_outcome(slot) for first in range(len(chosen)) for slot in slots[first :: len(chosen)]]
+    return Results(_outcome(slot) for first in range(len(chosen)) for slot in slots[first :: len(chosen)])
 
 
 def _check_limits(runs: int, max_time_s: float, timeout_s: float) -> None:

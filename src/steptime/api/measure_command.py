@@ -9,7 +9,7 @@ from steptime.measurement.environment import host_label
 from steptime.measurement.provenance import Provenance
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Results
 from steptime.store import Store
 
 
@@ -22,7 +22,7 @@ def measure_command(
     timeout_s: float | None = None,
     store: PathLike | None = None,
     progress: Callable[[str], None] = lambda line: None,
-) -> list[Result]:
+) -> Results:
     """Run `command`, a program and its arguments, `runs` times after `warmup` untimed runs, and store each result.
 
     A result holds the wall time as `total_ms`, and every number in the JSON objects that the command prints. An object
@@ -32,7 +32,7 @@ def measure_command(
     name, destination = name or shlex.join(command), Store(store)
     destination.check_writable()
     provenance, host = Provenance(), host_label()
-    results: list[Result] = []
+    results = Results()
     for number in range(1 - warmup, runs + 1):
         progress(f"run {number} of {runs}" if number > 0 else "warming up")
         finished = run_process(command, timeout_s=timeout_s)

@@ -12,7 +12,7 @@ from steptime.measurement.timer import check_seconds
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import expand
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Results
 from steptime.spec.serve import Serve
 from steptime.spec.version import __version__
 from steptime.store import Store
@@ -39,7 +39,7 @@ def measure_serve(
     store: PathLike | None = None,
     progress: Callable[[str], object] = lambda line: None,
     **fields: object,
-) -> list[Result]:
+) -> Results:
     """Send each load to the OpenAI-compatible server at `url`, `runs` times, and store each result as it finishes.
 
     `fields` are those of `Serve`, and a list for one that describes the load is a sweep. `model` is by default the one
@@ -65,7 +65,7 @@ def measure_serve(
     if note:
         progress(note)
     provenance = Provenance()
-    results = []
+    results = Results()
     for number, case in enumerate(cases * runs, 1):
         load = load_of(case)
         progress(f"[{number}/{len(cases) * runs}] {_load_in_words(case, len(load.prompt))}")

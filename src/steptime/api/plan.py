@@ -7,11 +7,12 @@ from steptime.api.confirm import confirmation
 from steptime.api.confirm_serve import fleet_confirmation
 from steptime.api.from_config import Config
 from steptime.planning.limits import Duration, limits_of, positive, sequences
-from steptime.planning.plan import Plan
+from steptime.planning.plan import LIMITS_TAG, WINNER_TAG, Plan
 from steptime.planning.planners import planner_for
 from steptime.planning.prices import FLAG, Prices, PriceSource, load_prices
 from steptime.planning.request import PlanRequest, split_workloads
 from steptime.prediction.profile import load_profile
+from steptime.reporting.plan_verdict import limits_in_words
 from steptime.spec.case import Case, Generate, Serve, Train
 from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
@@ -87,6 +88,9 @@ def _finished(
 ) -> Plan:
     if isinstance(workload, Config):
         found = replace(found, choices=[workload.qualify(choice) for choice in found.choices])
+    limits = {LIMITS_TAG: limits_in_words(found, found.limits)} if found.limits else {}
+    for choice in found.choices:
+        choice.tags = {**choice.tags, WINNER_TAG: choice is found.best, **limits}
     shown = found.best or found.closest
     assert shown is not None
     commands = list(found.commands)

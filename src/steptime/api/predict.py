@@ -14,7 +14,7 @@ from steptime.prediction.remedies import Change, find_remedies
 from steptime.spec.case import Case, Custom
 from steptime.spec.errors import SteptimeError
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Result, Results
 
 
 class Remedy(NamedTuple):
@@ -30,11 +30,11 @@ def predict(case: Case, profile: PathLike | None = None) -> Result:
     return by_dry_run(case, constants) or predictor.predict_jobs([prepare(case)], constants)[0]
 
 
-def predict_cases(cases: Iterable[Case], profile: PathLike | None = None) -> list[Result]:
+def predict_cases(cases: Iterable[Case], profile: PathLike | None = None) -> Results:
     """Predict many cases at once, in order. A bad one gets the status error and a message."""
     constants = load_profile(profile)
     results = predictor.predict_cases(cases, constants)
-    return [_retried(result, constants) if result.status == "error" else result for result in results]
+    return Results(_retried(result, constants) if result.status == "error" else result for result in results)
 
 
 def _retried(refused: Result, profile: Profile) -> Result:
@@ -46,13 +46,13 @@ def _retried(refused: Result, profile: Profile) -> Result:
 
 def predict_table(
     path: PathLike, profile: PathLike | None = None, on_note: Callable[[str], object] | None = None
-) -> list[Result]:
+) -> Results:
     """Predict each row of a table, in order. Its metric columns are never read, and its other columns become tags."""
     from steptime.formats.cases import read_cases
 
     rows, ahead = tee(read_cases(path, on_note))
     answers = iter(predict_cases((row.case for row in ahead if row.case), profile))
-    results = []
+    results = Results()
     for row in rows:
         if row.case is None:
             name = str(row.cells.get("name") or f"line {row.line}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from steptime.dryrun.pricing import DryRun, price
 from steptime.dryrun.process import RunLimits, UserCode, dry_run, script_code
@@ -13,6 +14,7 @@ from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError, either
 from steptime.spec.fields import expand, parse_case
 from steptime.spec.paths import PathLike
+from steptime.spec.result import Results
 
 #: The fields that the code cannot give. It sets all the others itself.
 SCRIPT_FIELDS = ("device", "memory_gb", "host", "gpus", "price", "tokens", "name")
@@ -36,7 +38,7 @@ def predict_script(
     if script.suffix == ".ipynb":
         raise SteptimeError(f"{script} is a notebook; call steptime.predict_step in it, or export it as a .py file")
     limits = RunLimits(steps=steps, timeout_s=timeout_s, show_output=show_output)
-    return _predict(script_code(script, args), limits, profile, fields)
+    return cast("list[DryRun]", Results(_predict(script_code(script, args), limits, profile, fields)))
 
 
 def predict_step(

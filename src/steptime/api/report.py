@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from steptime.api.sources import read_source
+from steptime.planning.plan import Plan
 from steptime.prediction.explain import Explanation, explain_job
 from steptime.prediction.job import prepare
 from steptime.prediction.predictor import predict_cases
@@ -29,14 +30,14 @@ _FITTED = (
 
 
 def report(
-    *sources: PathLike | Iterable[Result],
+    *sources: PathLike | Iterable[Result] | Plan,
     output: PathLike = "report.html",
     title: str = "steptime report",
     profile: PathLike | None = None,
     store: PathLike | None = None,
     warn: Callable[[str], None] = lambda line: None,
 ) -> Path:
-    """Write one self-contained HTML page about result files or lists of results; with none, about the store.
+    """Write one self-contained HTML page about result files, lists of results or plans; with none, about the store.
 
     Measured cases are predicted too, under `profile` and the shipped profiles.
     """
@@ -45,7 +46,8 @@ def report(
 
     output = _checked_output(Path(output))
     constants = load_profile(profile or None)
-    readings = [read_source(source, store) for source in sources or (None,)]
+    plans = [source for source in sources if isinstance(source, Plan)]
+    readings = [read_source(_results_of(source), store) for source in sources] or [read_source(None, store)]
     for source, (found, _) in zip(sources, readings, strict=False):
         # Traces in different files must not be added up as one.
         for launch in filter(is_launch, found if isinstance(source, str | os.PathLike) else ()):
@@ -60,9 +62,15 @@ def report(
     if any(summary.prediction and summary.measured for summary in summaries):
         notes.append(_FITTED)
     history = find_history(results, MetricChoice())
-    page = render_page(Contents(title, results, summaries, _explain_some(summaries, constants), history, notes))
+    page = render_page(Contents(title, plans, results, summaries, _explain_some(summaries, constants), history, notes))
     write_whole(output, page.encode(errors="replace"))
     return output
+
+
+def _results_of(source: PathLike | Iterable[Result] | Plan) -> PathLike | Iterable[Result]:
+    if isinstance(source, Plan):
+        return [*source.choices, *(each.closest for each in source.workloads if each.closest)]
+    return source
 
 
 def _checked_output(output: Path) -> Path:

@@ -11,12 +11,12 @@ from steptime.spec.errors import SteptimeError
 from steptime.spec.models.catalogue import catalogue_names, has_name
 from steptime.spec.models.load import load_architecture
 from steptime.spec.paths import PathLike
-from steptime.spec.result import Result
+from steptime.spec.result import Results
 
 _CHECKPOINT_FORMAT = re.compile(r"-(fp8|nvfp4|mxfp4|awq|gptq|int4|int8)$")
 
 
-def runnable_models(device: str, *names: str, profile: PathLike | None = None, **fields: object) -> list[Result]:
+def runnable_models(device: str, *names: str, profile: PathLike | None = None, **fields: object) -> Results:
     """For each model that fits, the largest first, what `plan` would choose for llama.cpp.
 
     `names` are by default the catalogue's, and `fields` those of `Generate`, such as `max_len` or `ram_gb`. The tags
@@ -28,7 +28,7 @@ def runnable_models(device: str, *names: str, profile: PathLike | None = None, *
     start = Generate(model="any", engine=GGUF_ENGINE).replace(**given | {"device": device})
     loaded = load_profile(profile)
     found = (best_setup(start.replace(model=name), loaded) for name in names or _candidates(start))
-    return sorted(filter(None, found), key=lambda result: -result.metrics["params"])
+    return Results(sorted(filter(None, found), key=lambda result: -result.metrics["params"]))
 
 
 def _candidates(start: Generate) -> Iterator[str]:

@@ -135,8 +135,8 @@ def serve(
 
 def _answer(workload: "Train | Generate | Serve | Config", format: Format, explain: bool, **arguments: Any) -> None:
     from steptime.api.plan import plan
-    from steptime.reporting.plan import write_plan
+    from steptime.reporting.plan import plan_warnings, write_plan
 
     found = plan(workload, **arguments)
     write_plan(found, format, in_full=explain)
-    warn(warning for each in found.workloads if each.best for warning in each.best.warnings)
+    warn(plan_warnings(found))

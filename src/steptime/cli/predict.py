@@ -143,7 +143,7 @@ def _answer(
     from steptime.reporting.results import labelled_warnings
     from steptime.spec.device import device_of
 
-    results = api.predict_cases(cases, profile)
+    results: Sequence[Result] = api.predict_cases(cases, profile)
     if bad := next((result for result in results if result.status == "error"), None):
         # An unknown device's error comes with a device file to fill in, for which a result has no room.
         device_of(bad.case)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steptime.spec.result import Result
+from steptime.spec.display import Displayed
+from steptime.spec.result import Cell, Result
 
 DATA, PADDING, LOGGING, EVALUATING, SAVING = "data", "padding", "logging", "evaluating", "saving"
 SMALL_BATCH, HOST_BOUND, SYNCHRONISATION = "small batch (host-bound)", "host-bound", "synchronisation"
@@ -35,8 +36,8 @@ class Advice(NamedTuple):
     caveat: str = ""
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Displayed):
     subject: str
     #: From the start of one step to the start of the next.
     measured_ms: float
@@ -52,6 +53,35 @@ class Diagnosis:
     unexplained_ms: float
     #: What could not be told, and what to record to tell it.
     notes: tuple[str, ...]
+
+    def rows(self) -> list[dict[str, Cell]]:
+        """One for each cause and its change, the largest first; then changes that need no cause. At least one."""
+        metrics = self.predicted.metrics if self.predicted else {}
+        shared: dict[str, Cell] = {
+            "subject": self.subject,
+            "measured_ms": self.measured_ms,
+            **{f"{part.replace('-', '_')}_ms": time_ms for part, time_ms in self.parts.items()},
+            **{f"predicted_{name}": metrics.get(name) for name in ("step_ms", "step_ms_low", "step_ms_high")},
+            "unexplained_ms": self.unexplained_ms,
+            "notes": " ".join(self.notes),
+        }
+        pairs: list[tuple[Cause | None, Advice | None]] = []
+        for cause in self.causes:
+            changes = [change for change in self.changes if change.cause == cause.name]
+            pairs += [(cause, change) for change in changes] or [(cause, None)]
+        pairs += [(None, change) for change in self.changes if not change.cause]
+        return [
+            {
+                "cause": cause.name if cause else None,
+                "lost_ms": cause.lost_ms if cause else None,
+                "evidence": cause.evidence if cause else None,
+                "change": change.setting if change else None,
+                "speedup": change.speedup if change else None,
+                "caveat": change.caveat if change else None,
+                **shared,
+            }
+            for cause, change in pairs or [(None, None)]
+        ]
 
 
 def ranked_causes(causes: list[Cause], whole_ms: float) -> tuple[Cause, ...]:

@@ -49,7 +49,7 @@ class Share(NamedTuple):
     memory_bytes: int = 0
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, repr=False)
 class DryRun(Result):
     """A prediction made by running code. Each list of shares has the longest time first."""
 

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from steptime.planning.limits import Limits
+from steptime.spec.display import Displayed
 from steptime.spec.result import Cell, Result
+
+#: Every choice has these tags, so that a plan's rows keep its winner and limits wherever they go.
+WINNER_TAG, LIMITS_TAG = "plan_winner", "plan_limits"
 
 
 class Detail(str):
@@ -14,8 +18,8 @@ class Detail(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, repr=False)
+class Plan(Displayed):
     """The set-ups worth having for a workload, or for each of several."""
 
     #: Those that fit, meet the limits, and that no other beats on both cost and time. Cheapest first, by workload.
@@ -60,17 +64,8 @@ class Plan:
             return _hardest(self._parts).best
         return self.choices[0] if self.choices else None
 
-    def __repr__(self) -> str:
-        return f"<Plan: {'; '.join(plan._summary() for plan in self.workloads)}>"
-
-    def _summary(self) -> str:
-        label = "".join(f"{name}={value} " for name, value in self.workload.items())
-        if not (best := self.best):
-            return f"{label}no choice, bound by {' and '.join(self.binding)}"
-        if "cost" not in best.metrics:
-            return f"{label}{best.case.given().get('quantization')} on {best.case.device}, best of {len(self.choices)}"
-        gpus = best.tags.get("total_gpus", best.case.gpus)
-        return f"{label}{gpus} x {best.case.device} for ${best.metrics['cost']:,.2f}, cheapest of {len(self.choices)}"
+    def rows(self) -> list[dict[str, Cell]]:
+        return [choice.row() for choice in self.choices]
 
 
 def _hardest(plans: Sequence[Plan]) -> Plan:

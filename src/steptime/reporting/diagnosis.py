@@ -1,6 +1,6 @@
 """A diagnosis: the main cause and the best change, then measured beside predicted, every cause and every change."""
 
-from steptime.diagnosis.findings import Advice, Cause, Diagnosis
+from steptime.diagnosis.findings import Cause, Diagnosis
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.units import duration, ranged
 from steptime.reporting.view import Block, Grid, Headline, Notes, Row
@@ -8,7 +8,7 @@ from steptime.reporting.view import Block, Grid, Headline, Notes, Row
 
 def write_diagnosis(diagnosis: Diagnosis, format: Format) -> None:
     if format.is_for_programs:
-        write_rows(diagnosis_rows(diagnosis), format)
+        write_rows(diagnosis.rows(), format)
     else:
         write_view(diagnosis_view(diagnosis), format)
 
@@ -74,34 +74,4 @@ def _time_rows(diagnosis: Diagnosis) -> list[Row]:
             "predicted": predicted if name == compared else "",
         }
         for name, time_ms in times.items()
-    ]
-
-
-def diagnosis_rows(diagnosis: Diagnosis) -> list[Row]:
-    """One for each cause and its change, the largest cause first; then changes that need no cause. At least one."""
-    metrics = diagnosis.predicted.metrics if diagnosis.predicted else {}
-    shared: Row = {
-        "subject": diagnosis.subject,
-        "measured_ms": diagnosis.measured_ms,
-        **{f"{part.replace('-', '_')}_ms": time_ms for part, time_ms in diagnosis.parts.items()},
-        **{f"predicted_{name}": metrics.get(name) for name in ("step_ms", "step_ms_low", "step_ms_high")},
-        "unexplained_ms": diagnosis.unexplained_ms,
-        "notes": " ".join(diagnosis.notes),
-    }
-    pairs: list[tuple[Cause | None, Advice | None]] = []
-    for cause in diagnosis.causes:
-        changes = [change for change in diagnosis.changes if change.cause == cause.name]
-        pairs += [(cause, change) for change in changes] or [(cause, None)]
-    pairs += [(None, change) for change in diagnosis.changes if not change.cause]
-    return [
-        {
-            "cause": cause.name if cause else None,
-            "lost_ms": cause.lost_ms if cause else None,
-            "evidence": cause.evidence if cause else None,
-            "change": change.setting if change else None,
-            "speedup": change.speedup if change else None,
-            "caveat": change.caveat if change else None,
-            **shared,
-        }
-        for cause, change in pairs or [(None, None)]
     ]

@@ -7,7 +7,7 @@ from steptime.planning.plan import Detail, Plan
 from steptime.prediction.basis import shared_basis
 from steptime.reporting.local import local_table, local_verdicts
 from steptime.reporting.plan_table import choice_table, few_choices
-from steptime.reporting.plan_verdict import cheapest_verdicts, nothing_will_do, setup_of
+from steptime.reporting.plan_verdict import cheapest_verdicts, limits_in_words, nothing_will_do, setup_of
 from steptime.reporting.results import LATENCY_LEGEND
 from steptime.reporting.settings import as_pairs, every_setting, in_brief, split_fields, subject
 from steptime.reporting.tables import Format, write_rows, write_view
@@ -27,7 +27,7 @@ def write_plan(plan: Plan, format: Format, *, in_full: bool = False) -> None:
     if not format.is_for_programs:
         write_view(plan_view(plan, in_full=in_full, hint=_hint(plan, in_full=in_full)), format)
         return
-    write_rows([choice.row() for choice in plan.choices], format)
+    write_rows(plan.rows(), format)
     lines: list[str] = []
     for each in plan.workloads:
         headline = plan_headline(each)
@@ -54,6 +54,10 @@ def plan_headline(plan: Plan) -> Headline:
         return Headline(_labelled(plan, nothing_will_do(plan)), "bad", plan.caps)
     first, *rest = local_verdicts(plan.best) if _is_local(plan) else cheapest_verdicts(plan, plan.best)
     return Headline(_labelled(plan, first), "good", rest)
+
+
+def plan_warnings(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(warning for each in plan.workloads if each.best for warning in each.best.warnings))
 
 
 def _leader(plan: Plan) -> Result:
@@ -100,7 +104,8 @@ def _assumptions(plan: Plan, *, in_full: bool) -> list[str]:
         brief = in_brief(shared, (*chosen, *(_LOCAL_SIZES if _is_local(plan) else ())))
         settings = f"Assumes {', '.join(filter(None, (model, brief)))}."
     notes = [note for note in _notes(plan) if in_full or not isinstance(note, Detail)]
-    return [settings, *notes, *_evidence(plan, in_full=in_full)]
+    limits = [f"Searched within {limits_in_words(plan, plan.limits)}."] if plan.limits else []
+    return [*limits, settings, *notes, *_evidence(plan, in_full=in_full)]
 
 
 def _notes(plan: Plan) -> list[str]:

@@ -111,10 +111,9 @@ def prediction_view(
     elif brief := in_brief(fields):
         notes.append(f"Assumes {brief}.")
     notes += filter(None, (result.basis and f"Evidence: {result.basis}", hint))
-    shows_memory = result.case.kind != "op" or not result.fits
-    memory = [memory_table(explanation)] if explanation and shows_memory else []
+    memory = [memory_table(explanation)] if explanation and (result.case.kind != "op" or not result.fits) else []
     verdict = verdict_of(result)
-    remarks = [*verdict.remarks, *_where(result, explanation if shows_memory else None)]
+    remarks = [*verdict.remarks, *_where(result, explanation)]
     return [verdict._replace(remarks=remarks), _figures(result), *memory, Notes(notes)]
 
 
@@ -149,11 +148,14 @@ def _totals(result: Result) -> Iterator[str]:
 def _where(result: Result, explanation: Explanation | None) -> Iterator[str]:
     """What runs where, and the memory that it takes."""
     what = subject(result.case.effective(), result.params)
-    if result.fits is False or not explanation:
+    used_bytes, each = result.reserved_memory_bytes, " on each GPU" if result.case.gpus > 1 else ""
+    if result.fits is False or result.case.kind == "op" or used_bytes is None:
         yield f"{what}."
+    elif explanation:
+        used = f"{size(used_bytes)} of {size(explanation.capacity_bytes)}"
+        yield f"{what} takes {used}{each}, at its peak {explanation.moment}."
     else:
-        used = f"{size(result.metrics['reserved_memory_bytes'])} of {size(explanation.capacity_bytes)}"
-        yield f"{what} takes {used}{' on each GPU' if result.case.gpus > 1 else ''}, at its peak {explanation.moment}."
+        yield f"{what} takes {size(used_bytes)}{each}."
     if (bounds := result.interval("reserved_memory_bytes")) and bounds[0] < bounds[1]:
         yield f"With what is not modelled, it takes {ranged('reserved_memory_bytes', bounds)}."
 

@@ -20,7 +20,7 @@ _DISPENSABLE = (
 )
 _SERVING = ("ttft_p99_ms", "tpot_p99_ms", "requests_per_s", "max_requests_per_s", "cost_per_million_tokens")
 _ALWAYS_COLUMNS = ("engine", "name", "model", "device", "gpus", "method", "objective", "batch", "seq")
-_METRICS = (
+USUAL_METRICS = (
     *(*TIMINGS, "generation_ms", *_SERVING, "gbps", "gflops", "mfu"),
     *("peak_memory_bytes", "host_memory_bytes", "max_concurrency", "hours", "cost"),
 )
@@ -28,7 +28,7 @@ _TONES: dict[str, Tone] = {"overloaded": "bad", "error": "bad", "failed": "bad",
 _MOST_LABELS = 3
 
 
-def write_results(results: Sequence[Result], format: Format, metrics: Sequence[str] = _METRICS) -> None:
+def write_results(results: Sequence[Result], format: Format, metrics: Sequence[str] = USUAL_METRICS) -> None:
     """CSV and JSON hold everything. Tables hold those of `metrics` that any result has."""
     if format.is_for_programs:
         write_rows([result.row() for result in results], format)
@@ -37,7 +37,7 @@ def write_results(results: Sequence[Result], format: Format, metrics: Sequence[s
 
 
 def results_view(
-    results: Sequence[Result], metrics: Sequence[str] = _METRICS, *, in_full: bool = False, hint: str = ""
+    results: Sequence[Result], metrics: Sequence[str] = USUAL_METRICS, *, in_full: bool = False, hint: str = ""
 ) -> list[Block]:
     """`in_full` gives every setting, and each row's own evidence. `hint` ends the notes."""
     shared, varying = split_fields(results)
@@ -63,8 +63,14 @@ def results_view(
     return [_headline(results, shared, columns), table, Notes([*notes, hint] if hint else notes)]
 
 
-def labelled_warnings(results: Sequence[Result]) -> list[str]:
-    """Each once. One that holds for only some of the cases says which, and many that are alike become one."""
+def results_headline(results: Sequence[Result]) -> Headline:
+    """The last remark, if there is a winner, is the count of cases."""
+    shared, varying = split_fields(results)
+    return _headline(results, shared, _without_engine_settings(results, varying)[0])
+
+
+def labelled_warnings(results: Sequence[Result], holder: str = "--format csv") -> list[str]:
+    """Each once. One that holds for only some cases says which. Many that are alike become one, and name `holder`."""
     if len({result.warnings for result in results}) <= 1:
         return [warning for result in results[:1] for warning in result.warnings]
     columns, _ = _without_engine_settings(results, split_fields(results)[1])
@@ -74,7 +80,7 @@ def labelled_warnings(results: Sequence[Result]) -> list[str]:
     lines = []
     for first, *rest in alike.values():
         if len(rest) > 1:
-            lines.append(f"{first} {len(rest):,} more like it differ only in their figures; --format csv has them.")
+            lines.append(f"{first} {len(rest):,} more like it differ only in their figures; {holder} has them.")
         else:
             lines += [first, *rest]
     return lines

@@ -90,9 +90,7 @@ class Terminal:
         for texts in reversed(list(zip_longest(*headings, fillvalue=""))):
             yield joined(texts, ["plain"] * len(texts), bold=True)
         for row in zip(*(cells[name] for name in widths), strict=True):
-            tones = [
-                grid.tones.get(name, grid.tones.get(text, "plain")) for name, text in zip(widths, row, strict=True)
-            ]
+            tones = list(map(grid.tone_of, widths, row))
             for texts in zip_longest(*map(_folded, row, widths.values()), fillvalue=""):
                 yield joined(texts, tones)
         if left_out := [name for name in cells if name not in widths]:

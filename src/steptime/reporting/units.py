@@ -1,5 +1,7 @@
 """Numbers for people: three significant digits, in a unit that suits the value."""
 
+from math import isfinite
+
 from steptime.spec.metrics import METRICS, base_metric
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "h": 3600.0}
@@ -61,6 +63,8 @@ def dollars(value: float) -> str:
 
 def quantity(column: str, value: float) -> str:
     """`value` as the metric in `column` is best read. Rates are bare, since their heading names the unit."""
+    if not isfinite(value):
+        return str(value)
     metric = base_metric(column)
     unit = METRICS[metric].unit if metric else ""
     if unit in _SECONDS:

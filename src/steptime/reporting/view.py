@@ -3,7 +3,6 @@
 Blocks hold plain text, users' own included. Whoever draws them does the escaping.
 """
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -45,6 +44,9 @@ class Grid(NamedTuple):
     @property
     def headings(self) -> Sequence[str]:
         return self.columns or columns_of(self.rows)
+
+    def tone_of(self, column: str, text: str) -> Tone:
+        return self.tones.get(column, self.tones.get(text, "plain"))
 
     def is_numeric(self, column: str) -> bool:
         cells = (row[column] for row in self.rows if row.get(column) not in (None, ""))
@@ -88,6 +90,6 @@ def shown(column: str, value: Cell) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, str) or not math.isfinite(value) or (isinstance(value, int) and not base_metric(column)):
+    if isinstance(value, str) or (isinstance(value, int) and not base_metric(column)):
         return str(value)
     return quantity(column, value)

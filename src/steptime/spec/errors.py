@@ -30,6 +30,4 @@ def flag(field: str) -> str:
 def require_extra(extra: str, *modules: str) -> None:
     """Raise with the install line unless `modules` are installed. Imports none of them."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise SteptimeError(
-            f"this needs {', '.join(missing)}. In steptime's source folder, run: pip install '.[{extra}]'"
-        )
+        raise SteptimeError(f"this needs {', '.join(missing)}; run: pip install 'steptime[{extra}]'")

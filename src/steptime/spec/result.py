@@ -1,9 +1,10 @@
 """A result: a case, its metrics, and where they came from."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, SupportsIndex, overload
 
 from steptime.spec.case import Case
+from steptime.spec.display import Displayed
 
 Source = Literal["predicted", "measured", "imported"]
 Status = Literal["ok", "oom", "failed", "error"]
@@ -27,8 +28,8 @@ class _MetricAttribute:
         return None if result is None else result.metrics.get(self.name)
 
 
-@dataclass(slots=True)
-class Result:
+@dataclass(slots=True, repr=False)
+class Result(Displayed):
     """One prediction, or one independent run."""
 
     case: Case
@@ -107,6 +108,9 @@ class Result:
             row["kind"] = self.tags["kind"]
         return row
 
+    def rows(self) -> list[dict[str, Cell]]:
+        return [self.row()]
+
     def _metric_cells(self) -> dict[str, float]:
         """A user's metric that is named like another column, such as `status`, goes under `metric_status`."""
         if self.case.kind not in ("custom", "kernel"):
@@ -121,6 +125,20 @@ class Result:
                 column = f"metric_{column}"
             cells[column] = value
         return cells
+
+
+class Results(Displayed, list[Result]):
+    """A list of results that shows as a table. `Results(any_results)` makes one."""
+
+    def rows(self) -> list[dict[str, Cell]]:
+        return [result.row() for result in self]
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Results": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> "Result | Results":
+        return Results(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
 
 
 def cell_text(value: object) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from steptime.spec.display import Displayed
 from steptime.spec.result import Cell
 
 Verdict = Literal["slower", "faster", "same", "inconclusive", "new", "missing", "failed"]
@@ -32,8 +33,8 @@ class Change:
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
     base: str
     new: str
     changes: tuple[Change, ...]
@@ -47,5 +48,4 @@ class Comparison:
         return any(change.verdict in ("slower", "failed") for change in self.changes)
 
     def rows(self) -> list[dict[str, Cell]]:
-        """The flat records that CSV and JSON hold."""
         return [asdict(change) for change in self.changes]

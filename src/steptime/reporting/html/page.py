@@ -9,12 +9,14 @@ from typing import NamedTuple
 import jinja2
 import vl_convert
 
+from steptime.planning.plan import Plan
 from steptime.prediction.explain import Explanation
 from steptime.reporting.html import accuracy
 from steptime.reporting.html.breakdown import breakdown_figures
 from steptime.reporting.html.figure import PALETTE, View, label
 from steptime.reporting.html.history import history_figures, unconfirmed_change
 from steptime.reporting.html.load import load_figures
+from steptime.reporting.html.plans import plan_cards
 from steptime.reporting.html.roofline import roofline_figures
 from steptime.reporting.html.summaries import Summary
 from steptime.reporting.html.tables import case_tables
@@ -30,6 +32,7 @@ _GLOBALS = "window.vegaEmbed = vegaEmbed;"
 
 class Contents(NamedTuple):
     title: str
+    plans: Sequence[Plan]
     results: Sequence[Result]
     summaries: Sequence[Summary]
     explained: Sequence[tuple[Summary, Explanation]]
@@ -59,6 +62,7 @@ def render_page(contents: Contents) -> str:
         version=__version__,
         subject=_subject(contents.summaries),
         tiles=_tiles(contents, matches),
+        plans=plan_cards(contents.plans, contents.results),
         figures=figures,
         tables=tables,
         # With no < in it, the data can neither close its script element nor open a comment.
