@@ -4,6 +4,7 @@ import pytest
 
 import steptime
 from steptime import Generate, SteptimeError, Train
+from steptime.reporting.units import plus_minus
 
 PLAN = "plan train llama-3.2-1b --device l4,l40s --gpus 1,2 --tokens 1e8 --method lora"
 
@@ -40,6 +41,40 @@ def test_a_sweeps_winner_is_the_best_that_fits(cli):
     assert best["tokens_per_s"] < max(row["tokens_per_s"] for row in rows)
     out = cli("predict train gpt2 --device l4,h100-sxm --batch 8,4096 --seq 512").out
     assert out.startswith(f"Most throughput: {best['device']}, batch {best['batch']}, at {best['tokens_per_s']:,.0f}")
+
+
+def test_generation_is_cheapest_by_the_token_and_not_by_the_batch(cli):
+    command = "predict generate llama-3.2-1b --device l4 --batch 1,32 --new-tokens 100 --price 3"
+    small, large = cli(f"{command} --format json").json
+    assert small["cost"] < large["cost"]
+    assert cli(command).out.startswith(f"Cheapest: batch 32, at ${large['cost'] / 3200 * 1e6:.2f} a million tokens")
+
+
+def test_a_sweep_of_job_sizes_has_no_winner(cli):
+    out = cli("predict train gpt2 --device l4 --seq 512 --tokens 1e8,1e9 --price 1").out
+    assert out.startswith("gpt2 (124M parameters) on l4: both cases fit.")
+
+
+def test_a_sweep_of_rates_leads_with_the_most_that_the_server_holds(cli):
+    out = cli("predict serve llama-3.2-1b --device l4 --rate 1,2,500 --requests 200").out
+    assert out.startswith("Highest rate without overload: 2 requests/s")
+    assert "(requests/s)" in out
+
+
+def test_a_row_of_a_sweep_has_the_memory_that_the_case_has_alone(cli):
+    command = "predict train gpt2 --device l4 --seq 512 --batch 4"
+    memory = words(cli(command).out).partition(" takes ")[2].partition(" of ")[0]
+    assert memory in cli(f"{command},8").out
+
+
+def test_a_plans_table_has_the_rival_that_its_verdict_names(cli):
+    verdict, table, *_ = cli("plan generate qwen3-8b --device l40s,h100-sxm").out.split("\n\n")
+    assert all(device in verdict and device in table for device in ("l40s", "h100-sxm"))
+
+
+@pytest.mark.parametrize(("bounds", "text"), [((10, 22.5), "±50%"), ((1, 9), "within 3.0x")])
+def test_a_wide_interval_is_a_factor(bounds, text):
+    assert plus_minus(bounds) == text
 
 
 def test_a_sweeps_evidence_is_one_sentence_that_keeps_every_gap(cli):

@@ -43,8 +43,8 @@ def test_a_workload_that_cannot_be_served_is_not_hidden_by_one_that_can(cli, for
     command = "plan generate llama-3.1-8b --device l4 --gpus 1 --rate 1 --max-ttft 1s --prompt 100,30000"
     outcome = cli(command, "--format", format)
     words = (outcome.out + outcome.err).replace("\\", "")
-    assert "[prompt=100] Cheapest" in words
-    assert "[prompt=30000] Nothing meets the TTFT limit" in words
+    assert "[100 tokens in] Cheapest" in words
+    assert "[30,000 tokens in] Nothing meets the TTFT limit" in words
 
 
 def test_no_winner_is_claimed_while_a_workload_has_none():
@@ -63,7 +63,7 @@ def test_a_configs_steps_size_each_workload(cli, tmp_path):
 def test_the_gpu_range_widens_to_meet_a_deadline():
     job = JOB.replace(model="llama-3.1-8b", seq=8192, tokens=2 * 10**12)
     capped = steptime.plan(job, deadline="30d", gpus=[32, 64])
-    assert (capped.best, capped.caps) == (None, ("The gpus given cap the GPU count at 64.",))
+    assert (capped.best, capped.caps) == (None, ("GPU counts up to 64 were searched, as set by --gpus.",))
     assert steptime.plan(job, deadline="30d").best == steptime.plan(job, deadline="30d", gpus=[64, 128, 256]).best
 
 
@@ -143,5 +143,7 @@ def test_a_global_batch_is_written_as_any_other_count(cli):
 
 def test_a_plan_prints_on_one_line():
     found = steptime.plan(JOB, gpus=1, tokens=[10**8, 10**12], deadline="10h")
-    assert repr(found).startswith(f"<Plan: [tokens=1e8] Cheapest: 1 x h100-sxm, for ${found.choices[0].cost:.2f} in ")
-    assert "[tokens=1e12] Nothing meets the deadline of 10 h" in repr(found)
+    assert repr(found).startswith(
+        f"<Plan: [a job of 100M tokens] Cheapest: 1 x h100-sxm, for ${found.choices[0].cost:.2f} in "
+    )
+    assert "[a job of 1T tokens] Nothing meets the deadline of 10 h" in repr(found)

@@ -178,7 +178,7 @@ def test_flags_override_a_training_config(cli, machine, llama, tmp_path):
         ("train gpt2 --max-time nan", "max-time"),
         ("train gpt2 --gpus 2 --nodes 2", "torchrun"),
         ("train gpt2 --cluster local", "HOST:PORT"),
-        ("generate gpt2 --seq 8", "field of train"),
+        ("generate gpt2 --seq 8", "field of `steptime measure train`"),
         ("op gemm --m 4", "n"),
         ("cases step", "steps"),
         ("cases steps --prompt 4", "prompt"),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from steptime.planning.request import PlanRequest, listed
 from steptime.spec.case import GPUS_PER_NODE, BaseCase, Train
 from steptime.spec.device import Device
-from steptime.spec.errors import SteptimeError
+from steptime.spec.errors import SteptimeError, flag
 from steptime.spec.fields import choices, expand
 
 Workload = TypeVar("Workload", bound=BaseCase)
@@ -55,7 +55,8 @@ def given_size_cap(fields: Mapping[str, object], sizes: Sequence[tuple[int, int 
     """In words, the bound that the user put on the GPU count. None if there is none, and a search may widen."""
     if not (names := [name for name in ("gpus", "nodes") if name in fields]):
         return None
-    return f"The {' and '.join(names)} given cap the GPU count at {max(gpus for gpus, _ in sizes):,}."
+    most = max(gpus for gpus, _ in sizes)
+    return f"GPU counts up to {most:,} were searched, as set by {' and '.join(map(flag, names))}."
 
 
 def check_size(request: PlanRequest, searched: Sequence[str], counts: Mapping[str, int]) -> None:

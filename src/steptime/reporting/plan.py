@@ -8,12 +8,12 @@ from steptime.prediction.basis import shared_basis
 from steptime.reporting.local import local_table, local_verdicts
 from steptime.reporting.plan_table import choice_table, few_choices
 from steptime.reporting.plan_verdict import cheapest_verdicts, limits_in_words, nothing_will_do, setup_of
-from steptime.reporting.results import LATENCY_LEGEND
-from steptime.reporting.settings import as_pairs, every_setting, in_brief, split_fields, subject
+from steptime.reporting.results import latency_legend
+from steptime.reporting.settings import every_setting, in_brief, in_words, split_fields, subject
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.text import printable
 from steptime.reporting.units import quantity
-from steptime.reporting.view import Block, Commands, Headline, Notes
+from steptime.reporting.view import Block, Commands, Grid, Headline, Notes
 from steptime.spec.case import Generate, Serve, Train
 from steptime.spec.engines import TRAIN_ENGINES
 from steptime.spec.result import Result
@@ -44,8 +44,8 @@ def plan_view(plan: Plan, *, in_full: bool = False, hint: str = "") -> list[Bloc
         view += [plan_headline(each), local_table(each) if _is_local(each) else choice_table(each)]
         if each.best:
             view.append(Commands(_introduction(each.best, is_local=_is_local(each)), each.commands))
-    legend = [] if isinstance(_leader(plan).case, Train) else [LATENCY_LEGEND]
-    return [*view, Notes([*_assumptions(plan, in_full=in_full), *legend, *filter(None, [hint])])]
+    legend = latency_legend([name for block in view if isinstance(block, Grid) for name in block.headings])
+    return [*view, Notes([*_assumptions(plan, in_full=in_full), *filter(None, (legend, hint))])]
 
 
 def plan_headline(plan: Plan) -> Headline:
@@ -78,7 +78,7 @@ def _listed(plan: Plan) -> list[Result]:
 
 
 def _labelled(plan: Plan, sentence: str) -> str:
-    return f"[{as_pairs(plan.workload)}] {sentence}" if plan.workload else sentence
+    return f"[{in_words(plan.workload)}] {sentence}" if plan.workload else sentence
 
 
 def _introduction(best: Result, *, is_local: bool) -> str:
@@ -130,7 +130,8 @@ def _evidence(plan: Plan, *, in_full: bool) -> Iterator[str]:
 
 
 def _hint(plan: Plan, *, in_full: bool) -> str:
-    hidden = len(plan.choices) - sum(len(_listed(each)) for each in plan.workloads if each.best)
+    listed = [(result.case, result.cost) for each in plan.workloads for result in _listed(each)]
+    hidden = sum((choice.case, choice.cost) not in listed for choice in plan.choices)
     hints = (
         "" if in_full else "--explain shows every assumption.",
         f"--format csv lists {hidden} more {'choice' if hidden == 1 else 'choices'}." if hidden else "",

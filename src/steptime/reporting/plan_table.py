@@ -6,7 +6,7 @@ from steptime.planning.frontier import headroom
 from steptime.planning.plan import Plan
 from steptime.reporting.results import INTERVAL
 from steptime.reporting.settings import split_fields
-from steptime.reporting.units import heading, plus_minus, quantity
+from steptime.reporting.units import field_heading, heading, plus_minus, quantity
 from steptime.reporting.view import Grid, Row
 from steptime.spec.case import LAYOUT_FIELDS, Serve, Train
 from steptime.spec.result import Cell, Result
@@ -29,10 +29,15 @@ def few_choices(plan: Plan) -> list[Result]:
     few = plan.choices[:1]
     metric = "hours" if isinstance(few[0].case, Train) else "total_ms"
     for choice in plan.choices[1:]:
-        is_faster = choice.metrics[metric] <= min(other.metrics[metric] for other in few) * (1 - _WORTHWHILE_SAVING)
-        if is_faster or choice is plan.rival or choice is plan.own_precision:
+        if choice.metrics[metric] <= few[-1].metrics[metric] * (1 - _WORTHWHILE_SAVING):
             few.append(choice)
-    return few if len(few) <= _MOST_ROWS else [*few[: _MOST_ROWS - 1], few[-1]]
+    named = [result for result in (plan.rival, plan.own_precision) if result]
+    # Those that the verdict names and the fastest are the last to go. A rival need not be among the choices.
+    rows: list[Result] = []
+    for result in (few[0], few[-1], *named, *few):
+        if not any(row.case == result.case and row.cost == result.cost for row in rows):
+            rows.append(result)
+    return [rows[0], *sorted(rows[1:_MOST_ROWS], key=lambda result: result.metrics["cost"])]
 
 
 def choice_table(plan: Plan) -> Grid:
@@ -44,7 +49,7 @@ def choice_table(plan: Plan) -> Grid:
     else:
         setups = _setup_cells(results, plan.searched)
     rows = [
-        {_HEADINGS.get(name, name): value for name, value in setup.items()} | _figures(result)
+        {_HEADINGS.get(name, field_heading(name)): value for name, value in setup.items()} | _figures(result)
         for setup, result in zip(setups, results, strict=True)
     ]
     columns = [column for column in rows[0] if any(row.get(column) is not None for row in rows)]

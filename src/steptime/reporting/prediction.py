@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from steptime.prediction.explain import Explanation
 from steptime.prediction.memory import is_narrow_fit
 from steptime.reporting.explanation import explanation_cells, memory_table, time_view
-from steptime.reporting.results import fit_word, is_overloaded, results_view
+from steptime.reporting.figures import comparable, fit_word, is_overloaded
+from steptime.reporting.results import results_view
 from steptime.reporting.settings import as_flags, every_setting, in_brief, subject
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.units import quantity, ranged, size
@@ -37,8 +38,8 @@ FIGURE_LABELS = {
     "hours": "Job time",
     "cost": "Cost",
     "kv_tokens": "KV cache tokens",
-    "max_concurrency": "Max concurrency",
-    "host_memory_bytes": "Host RAM a node",
+    "max_concurrency": "Requests that fit",
+    "host_memory_bytes": "Host RAM",
     "loading_host_memory_bytes": "Host RAM to load",
 }
 _SPEEDS = {"time_us": "a call", "step_ms": "a step", "ttft_ms": "to the first token"}
@@ -104,7 +105,7 @@ def answers_view(
 def prediction_view(
     result: Result, explanation: Explanation | None = None, *, in_full: bool = False, hint: str = ""
 ) -> list[Block]:
-    fields = result.case.effective()
+    result, fields = comparable(result), result.case.effective()
     notes = []
     if in_full:
         notes += [every_setting(fields), *(explanation.assumptions if explanation else ())]
@@ -164,7 +165,7 @@ def _figures(result: Result) -> Grid:
     column = "if it fitted" if result.fits is False else "predicted"
     rows = [
         {
-            "": label,
+            "": f"{label} on each node" if metric == "host_memory_bytes" and result.case.node_count > 1 else label,
             column: quantity(metric, result.metrics[metric]),
             _INTERVAL: ranged(metric, bounds) if (bounds := result.interval(metric)) else "",
         }

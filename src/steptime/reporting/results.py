@@ -1,19 +1,19 @@
 """A list of results: which is best, a table of what differs between them, and what they share."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from steptime.prediction.basis import shared_basis
-from steptime.prediction.memory import is_narrow_fit
-from steptime.reporting.settings import as_typed, every_setting, in_brief, in_words, split_fields, subject
+from steptime.reporting.figures import comparable, fit_word, is_overloaded
+from steptime.reporting.settings import as_typed, case_label, every_setting, in_brief, in_words, split_fields
+from steptime.reporting.sweep_verdict import are_predicted, sweep_headline
 from steptime.reporting.tables import Format, write_rows, write_view
-from steptime.reporting.units import counted, heading, plus_minus, quantity
+from steptime.reporting.units import field_heading, heading, plus_minus, quantity
 from steptime.reporting.view import Block, Grid, Headline, Notes, Row, Tone, columns_of
 from steptime.spec.metrics import TIMINGS
 from steptime.spec.result import Cell, Result
 
 INTERVAL = "90% range"
-LATENCY_LEGEND = "TTFT is the time to the first token, and TPOT to each later one."
 _DISPENSABLE = (
     *("mfu", "total_ms", "gbps", "max_concurrency", "step_ms", "requests_per_s", "max_requests_per_s"),
     *("peak_memory_bytes", "tpot_p99_ms", "ttft_p99_ms", "hours", "cost", "cost_per_million_tokens"),
@@ -40,6 +40,7 @@ def results_view(
     results: Sequence[Result], metrics: Sequence[str] = USUAL_METRICS, *, in_full: bool = False, hint: str = ""
 ) -> list[Block]:
     """`in_full` gives every setting, and each row's own evidence. `hint` ends the notes."""
+    results = list(map(comparable, results))
     shared, varying = split_fields(results)
     columns, by_engine = _without_engine_settings(results, varying)
     ranged = _ranged_metric(results)
@@ -49,24 +50,30 @@ def results_view(
     ]
     if any(map(_is_hypothetical, results)):
         notes.append("Figures in brackets are hypothetical: the case does not fit.")
-    if heading("ttft_ms") in table.headings:
-        notes.append(LATENCY_LEGEND + (f" The {INTERVAL} is that of {heading(ranged)}." if ranged else ""))
+    if legend := latency_legend(table.headings):
+        notes.append(legend + (f" The {INTERVAL} is that of {heading(ranged)}." if ranged else ""))
     if in_full:
         notes.append(every_setting(shared))
     elif brief := in_brief(shared):
-        notes.append(f"{'Assumes' if _are_predicted(results) else 'With'} {brief}.")
+        notes.append(f"{'Assumes' if are_predicted(results) else 'With'} {brief}.")
     notes += by_engine
     if in_full:
         notes += [f"Evidence: {line}" for line in _by_case(results, columns, [[each.basis] for each in results])]
     elif basis := shared_basis(results):
         notes.append(f"Evidence: {basis}")
-    return [_headline(results, shared, columns), table, Notes([*notes, hint] if hint else notes)]
+    return [sweep_headline(results, shared, columns), table, Notes([*notes, hint] if hint else notes)]
 
 
 def results_headline(results: Sequence[Result]) -> Headline:
-    """The last remark, if there is a winner, is the count of cases."""
     shared, varying = split_fields(results)
-    return _headline(results, shared, _without_engine_settings(results, varying)[0])
+    return sweep_headline(list(map(comparable, results)), shared, _without_engine_settings(results, varying)[0])
+
+
+def latency_legend(headings: Sequence[str]) -> str:
+    if heading("ttft_ms") not in headings:
+        return ""
+    later = ", and TPOT to each later one" if heading("tpot_ms") in headings else ""
+    return f"TTFT is the time to the first token{later}."
 
 
 def labelled_warnings(results: Sequence[Result], holder: str = "--format csv") -> list[str]:
@@ -86,16 +93,6 @@ def labelled_warnings(results: Sequence[Result], holder: str = "--format csv") -
     return lines
 
 
-def fit_word(result: Result) -> str:
-    if not result.fits:
-        return "unsure" if result.fits is None else "no"
-    return "barely" if is_narrow_fit(result) else "yes"
-
-
-def is_overloaded(result: Result) -> bool:
-    return any(warning.startswith("Overloaded") for warning in result.warnings)
-
-
 def _by_case(results: Sequence[Result], columns: Sequence[str], remarks: Sequence[Sequence[str]]) -> list[str]:
     """Each distinct one of the results' `remarks`, after the cases that it is about."""
     about: dict[str, list[Result]] = {}
@@ -104,75 +101,10 @@ def _by_case(results: Sequence[Result], columns: Sequence[str], remarks: Sequenc
             about.setdefault(remark, []).append(result)
     lines = []
     for remark, subjects in about.items():
-        labels = "; ".join(_label(result, columns) for result in subjects[:_MOST_LABELS])
+        labels = "; ".join(case_label(result, columns) for result in subjects[:_MOST_LABELS])
         more = f" and {len(subjects) - _MOST_LABELS:,} more" if len(subjects) > _MOST_LABELS else ""
         lines.append(f"[{labels}{more}] {remark}" if len(subjects) < len(results) else remark)
     return lines
-
-
-def _are_predicted(results: Sequence[Result]) -> bool:
-    return all(result.source == "predicted" for result in results)
-
-
-def _headline(results: Sequence[Result], shared: Row, columns: Sequence[str]) -> Headline:
-    what = subject(shared, results[0].params if results else None)
-    usable = [result for result in results if result.status == "ok" and not is_overloaded(result)]
-    tally = f"{what}: {_tally(results)}." if what else f"{_tally(results)}."
-    winners = list(_winners(usable, columns)) if "kind" in shared and columns and _are_predicted(results) else []
-    if not winners:
-        return Headline(tally, "plain" if usable or not results else "bad")
-    return Headline(winners[0], remarks=[*winners[1:], tally])
-
-
-def _tally(results: Sequence[Result]) -> str:
-    counts = {
-        "out of memory": sum(result.status == "oom" for result in results),
-        "overloaded": sum(result.status == "ok" and is_overloaded(result) for result in results),
-        "failed": sum(result.status == "failed" for result in results),
-        "not answered": sum(result.status == "error" for result in results),
-    }
-    if not _are_predicted(results) or not results:
-        total = counted(len(results), "result")
-    elif counts["out of memory"] == len(results):
-        return f"{counted(len(results), 'case')}, and none fits"
-    elif all(result.fits for result in results) and not counts["overloaded"]:
-        return {1: "it fits", 2: "both cases fit"}.get(len(results), f"all {len(results):,} cases fit")
-    else:
-        total = counted(len(results), "case")
-    return ", ".join([total, *(f"{number:,} {state}" for state, number in counts.items() if number)])
-
-
-def _winners(usable: Sequence[Result], columns: Sequence[str]) -> Iterator[str]:
-    """Of predictions of one kind that fit and keep up: the cheapest where there are prices, and the fastest."""
-
-    def having(metric: str) -> list[Result]:
-        return [result for result in usable if metric in result.metrics]
-
-    def sentence(title: str, winner: Result, metric: str, unit: str) -> str:
-        bounds = winner.interval(metric)
-        doubt = f" ({plus_minus(bounds)})" if bounds and bounds[0] else ""
-        risk = "; it barely fits" if is_narrow_fit(winner) else ""
-        return f"{title}: {_label(winner, columns)}, at {quantity(metric, winner.metrics[metric])}{unit}{doubt}{risk}."
-
-    for metric, unit in (("cost_per_million_tokens", " a million tokens"), ("cost", "")):
-        if priced := having(metric):
-            yield sentence("Cheapest", min(priced, key=lambda result: result.metrics[metric]), metric, unit)
-            break
-    # A server that keeps up with a given rate makes as many tokens however fast it is.
-    is_paced = any(getattr(result.case, "rate", None) or getattr(result.case, "trace", None) for result in usable)
-    if having("tokens_per_s") and not is_paced:
-        fastest = max(having("tokens_per_s"), key=lambda result: result.metrics["tokens_per_s"])
-        yield sentence("Most throughput", fastest, "tokens_per_s", " tokens/s")
-        return
-    for metric, unit in (("total_ms", " a request"), ("step_ms", " a step"), ("time_us", " a call")):
-        if timed := having(metric):
-            yield sentence("Fastest", min(timed, key=lambda result: result.metrics[metric]), metric, unit)
-            return
-
-
-def _label(result: Result, columns: Sequence[str]) -> str:
-    fields = result.case.effective()
-    return in_words({name: fields[name] for name in columns if name in fields})
 
 
 def _without_engine_settings(results: Sequence[Result], varying: list[str]) -> tuple[list[str], list[str]]:
@@ -202,14 +134,14 @@ def _ranged_metric(results: Sequence[Result]) -> str | None:
 def _table(results: Sequence[Result], varying: Sequence[str], metrics: Sequence[str], ranged: str | None) -> Grid:
     rows = [_row(result, varying, metrics, ranged) for result in results]
     present = set(columns_of(rows))
-    order = dict.fromkeys((*varying, *map(heading, metrics), INTERVAL, "fits", "status"))
+    order = dict.fromkeys((*map(field_heading, varying), *map(heading, metrics), INTERVAL, "fits", "status"))
     dispensable = [name for name in map(heading, _DISPENSABLE) if name not in varying]
     return Grid(rows, [column for column in order if column in present], dispensable, _TONES)
 
 
 def _row(result: Result, varying: Sequence[str], metrics: Sequence[str], ranged: str | None) -> Row:
     fields = result.case.effective()
-    row: dict[str, Cell] = {name: as_typed(fields[name]) for name in varying if name in fields}
+    row: dict[str, Cell] = {field_heading(name): as_typed(fields[name]) for name in varying if name in fields}
     for metric in filter(result.metrics.__contains__, metrics):
         text = quantity(metric, result.metrics[metric])
         row[heading(metric)] = f"({text})" if _is_hypothetical(result) and "memory" not in metric else text

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from steptime.reporting.units import count, dollars
+from steptime.reporting.units import count, counted, dollars
 from steptime.reporting.view import Row
 from steptime.spec.case import CASE_TYPES
 from steptime.spec.engines import GGUF_ENGINE
@@ -34,7 +34,17 @@ _PHRASES = {
     "tokens": "a job of {} tokens",
     "memory_utilization": "{} of memory for the server",
     "price": "{} a GPU-hour",
+    "mean_seq": "{} tokens a sample on average",
+    "max_len": "a context of {} tokens",
+    "prompt_std": "a spread of {} tokens in",
+    "new_tokens_std": "a spread of {} tokens out",
+    "network_gbit": "a {} Gbit/s network",
+    "memory_gb": "{} GB of device memory",
+    "ram_gb": "{} GB of RAM",
+    "ram_gbps": "RAM at {} GB/s",
 }
+_COUNTED = {"gpus": "GPU", "nodes": "node", "replicas": "replica", "samples": "sample", "epochs": "epoch"}
+_COUNTED |= {"virtual_stages": "virtual stage", "requests": "request"}
 _NUMBER_FORMS: dict[str, Callable[[float], str]] = {
     "price": dollars,
     "tokens": count,
@@ -106,6 +116,12 @@ def in_words(fields: Row) -> str:
     return ", ".join(_phrase(name, fields[name]) for name in names)
 
 
+def case_label(result: Result, names: Sequence[str]) -> str:
+    """In words, those of the fields `names` that its case has."""
+    fields = result.case.effective()
+    return in_words({name: fields[name] for name in names if name in fields})
+
+
 def _phrase(name: str, value: Cell) -> str:
     label = name.replace("_", " ")
     if isinstance(value, bool):
@@ -114,6 +130,8 @@ def _phrase(name: str, value: Cell) -> str:
         return _METHODS.get(str(value), str(value))
     if name == "quantization" and value == "none":
         return "no quantization"
+    if name in _COUNTED and isinstance(value, int | float):
+        return counted(value, _COUNTED[name])
     if isinstance(value, int | float):
         value = _NUMBER_FORMS.get(name, "{:,}".format if isinstance(value, int) else as_typed)(value)
     return _PHRASES.get(name, f"{label} {{}}").format(value)

@@ -28,6 +28,11 @@ _HEADINGS = {
     "perplexity_change": "change",
     "energy_j": "energy (J)",
 }
+_FIELD_UNITS = {
+    **dict.fromkeys(("seq", "mean_seq", "prompt", "max_len"), "tokens"),
+    "rate": "requests/s",
+    "price": "$/GPU-h",
+}
 
 
 def number(value: float) -> str:
@@ -70,7 +75,7 @@ def quantity(column: str, value: float) -> str:
     if unit in _SECONDS:
         return duration(value * _SECONDS[unit])
     if unit == "share":
-        return f"{value:.1%}" if value < 0.1 else f"{value:.0%}"
+        return f"{value:.1%}" if value < 0.0995 else f"{value:.0%}"
     return {"bytes": size, "$": dollars, "count": count}.get(unit, number)(value)
 
 
@@ -79,15 +84,24 @@ def ranged(metric: str, bounds: tuple[float, float]) -> str:
 
 
 def plus_minus(bounds: tuple[float, float]) -> str:
-    """An interval as the factor by which its ends differ from their geometric middle."""
+    """An interval as the factor by which its ends differ from their geometric middle.
+
+    From a factor of two on it is said as one, since ±150% would seem to reach below zero.
+    """
     low, high = bounds
-    return f"±{(high / low) ** 0.5 - 1:.0%}"
+    factor = (high / low) ** 0.5
+    return f"±{factor - 1:.0%}" if factor < 1.995 else f"within {factor:.1f}x"
 
 
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+def counted(amount: float, noun: str) -> str:
+    return f"{amount:,.15g} {noun}{'' if amount == 1 else 's'}"
 
 
 def heading(metric: str) -> str:
     """A rate's heading is its unit. Other figures carry their own."""
     return _HEADINGS.get(metric, metric.removesuffix("_ms").removesuffix("_us"))
+
+
+def field_heading(field: str) -> str:
+    """With its unit, unless its name gives that."""
+    return f"{field} ({_FIELD_UNITS[field]})" if field in _FIELD_UNITS else field

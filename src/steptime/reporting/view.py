@@ -14,7 +14,7 @@ from steptime.spec.result import Cell
 Row = Mapping[str, Cell]
 Tone = Literal["plain", "good", "bad", "doubtful", "dim", "accent"]
 
-_QUANTITY = re.compile(r"\(?[-+±$~]?\d[\d.,]*([-/][\d.]+|e[-+]?\d+)?( ?[A-Za-z%]{1,3})?\)?|exact")
+_QUANTITY = re.compile(r"(\(|within )?[-+±$~]?\d[\d.,]*([-/][\d.]+|e[-+]?\d+)?( ?[A-Za-z%]{1,3})?\)?|exact")
 
 
 class Headline(NamedTuple):

@@ -10,8 +10,8 @@ from steptime.reporting.html import figure
 from steptime.reporting.html.figure import Figure, View, chart, label, layer, log_axis, rounded
 from steptime.reporting.html.sampling import thin
 from steptime.reporting.html.summaries import Summary
-from steptime.reporting.html.wording import counted, shared_in_brief
-from steptime.reporting.units import quantity
+from steptime.reporting.html.wording import shared_in_brief
+from steptime.reporting.units import counted, quantity
 from steptime.spec.metrics import TIMINGS
 
 _MAX_POINTS = 800

@@ -13,8 +13,7 @@ from steptime.reporting.html import figure
 from steptime.reporting.html.figure import Figure, View, chart, label, layer, log_axis, rounded
 from steptime.reporting.html.sampling import thin
 from steptime.reporting.html.summaries import Summary
-from steptime.reporting.html.wording import counted
-from steptime.reporting.units import number, quantity
+from steptime.reporting.units import counted, number, quantity
 from steptime.spec.case import Op
 from steptime.spec.device import Device, load_device
 from steptime.spec.dtypes import PRECISIONS

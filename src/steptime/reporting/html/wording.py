@@ -12,10 +12,6 @@ from steptime.tracking.cases import Key, case_names, short_model, without
 _MAIN_FIELDS = ("model", "device", "gpus", "engine", "method", "precision", "batch", "seq", "prompt", "new_tokens")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def descriptions(keys: Sequence[Key]) -> list[str]:
     """Each case's label, if it has one, and then every field in which it differs from others of its kind."""
     fields = [dict(key) for key in keys]
