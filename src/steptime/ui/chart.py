@@ -7,7 +7,7 @@ from steptime.api.predict import predict
 from steptime.planning.prices import load_prices
 from steptime.prediction.job import prepare
 from steptime.prediction.memory import verdict
-from steptime.reporting.results import fit_word, is_overloaded
+from steptime.reporting.figures import fit_word, is_overloaded
 from steptime.reporting.units import dollars, quantity, ranged
 from steptime.spec.case import Serve
 from steptime.spec.device import device_of
