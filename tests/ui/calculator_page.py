@@ -53,6 +53,14 @@ def static_host(site):
         server.shutdown()
 
 
+def drop(page, name, text):
+    files = page.evaluate_handle(
+        "([name, text]) => { const data = new DataTransfer(); data.items.add(new File([text], name)); return data }",
+        [name, text],
+    )
+    page.dispatch_event("body", "drop", {"dataTransfer": files})
+
+
 def settle(page):
     """Waits for the answer and its chart, or for an error."""
     page.wait_for_selector("body[data-state=done], body[data-state=error]", timeout=180_000)

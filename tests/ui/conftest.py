@@ -2,12 +2,17 @@ import json
 import os
 import shlex
 from base64 import b64encode
+from pathlib import Path
 
 import pytest
-from calculator_page import CHROMIUM, DESKTOP, chromium, settle, steptime_ui
+from calculator_page import CHROMIUM, DESKTOP, chromium, drop, settle, steptime_ui
 
 from steptime.reporting.units import quantity
 from steptime.ui.respond import respond
+
+LLAMA = Path(__file__).parents[1] / "fixtures" / "models" / "llama.json"
+AXOLOTL = "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 4096\nlora_r: 64\n"
+TRL = {"model_name_or_path": "Qwen/Qwen3-4B", "use_peft": True, "max_length": 640, "packing": False}
 
 
 @pytest.fixture
@@ -91,5 +96,44 @@ def check_numbers(run_command):
         assert (page.text_content("#headline") != "Does not fit") == row["fits"]
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
         return row
+
+    return check
+
+
+@pytest.fixture
+def check_configs(check_numbers, tmp_path, monkeypatch):
+    """Gives a page a config in each way that it takes one."""
+    monkeypatch.chdir(tmp_path)
+
+    def row_once_read(page, name):
+        page.wait_for_selector(f"#config-notes li:has-text('Read {name}')")
+        return check_numbers(page)
+
+    def check(page):
+        drop(page, "dropped.yml", AXOLOTL)
+        row = row_once_read(page, "dropped.yml")
+        assert (row["method"], row["seq"], page.input_value("#field-lora_rank")) == ("qlora", 4096, "64")
+        assert "lora_rank=64" in page.url
+
+        page.click("#config summary")
+        with page.expect_file_chooser() as chooser:
+            page.click("#config-choose")
+        saved_on_windows = json.dumps(TRL).encode("utf-16")
+        chooser.value.set_files({"name": "chosen.json", "mimeType": "application/json", "buffer": saved_on_windows})
+        assert row_once_read(page, "chosen.json").items() >= {"model": "qwen3-4b", "seq": 640}.items()
+
+        page.fill("#config-text", "a: [")
+        page.click("#config-read")
+        page.wait_for_selector("#config-error:has-text('line 1')")
+        page.fill("#config-text", json.dumps(TRL | {"max_length": 96}))
+        page.click("#config-read")
+        assert row_once_read(page, "the pasted config")["seq"] == 96
+
+        page.focus("#field-model")
+        page.keyboard.insert_text(LLAMA.read_text())
+        with page.expect_download() as download:
+            page.click("#save-model")
+        download.value.save_as(tmp_path / download.value.suggested_filename)
+        assert check_numbers(page)["model"] == "pasted-model.json"
 
     return check

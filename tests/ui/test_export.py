@@ -7,8 +7,6 @@ from calculator_page import DESKTOP, PHONE, settle, static_host
 
 from steptime.ui.export import RegistryError, export_site
 
-CONFIG = "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 4096\n"
-
 
 @pytest.fixture(scope="module")
 def site(browser, tmp_path_factory):
@@ -20,7 +18,7 @@ def site(browser, tmp_path_factory):
     return folder
 
 
-def test_the_site_shows_progress_then_gives_the_command_lines_numbers(site, visit, check_numbers):
+def test_the_site_shows_progress_then_gives_the_command_lines_numbers(site, visit, check_numbers, check_configs):
     """One test, since each start of Python in the browser takes many seconds."""
     with static_host(site) as url:
         page, fetched = visit(url, wait=False), []
@@ -44,14 +42,11 @@ def test_the_site_shows_progress_then_gives_the_command_lines_numbers(site, visi
     settle(page)
     assert "Did you mean qwen3-8b" in page.inner_text("#field-model-error")
 
-    page.set_input_files("#config-file", {"name": "a.yml", "mimeType": "text/yaml", "buffer": CONFIG.encode("utf-16")})
-    page.wait_for_selector("#config-notes li")
-    assert check_numbers(page)["method"] == "qlora"
-
-    page.click("#reset")
-    page.fill("#field-model", '{"model_type": "gpt2", "n_embd": 768, "n_layer": 3}')
-    settle(page)
-    assert "pasted-model.json" in page.text_content("#remarks")
+    page.fill("#field-model", "llama-3.1-70b")
+    page.fill("#field-device", "l4")
+    page.click("#remedies:not(.is-behind) button")
+    assert check_numbers(page)["fits"]
+    check_configs(page)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,9 @@
 """The page that `steptime ui` serves, in Chromium."""
 
-from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from calculator_page import DESKTOP, PHONE, settle
-
-LLAMA = Path(__file__).parents[1] / "fixtures" / "models" / "llama.json"
-CONFIG = "base_model: Qwen/Qwen3-8B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 4096\nlora_r: 64\n"
+from calculator_page import DESKTOP, PHONE, drop, settle
 
 
 def tab_to(page, selector):
@@ -22,8 +18,9 @@ def tab_to(page, selector):
 def test_each_tab_gives_the_command_lines_numbers(visit, served, check_numbers, screen, scheme):
     page = visit(served, screen, color_scheme=scheme)
     for kind, field in (("train", "seq"), ("serve", "prompt"), ("generate", "prompt")):
-        page.click(f"[data-kind={kind}]")
-        page.fill(f"#field-{field}", "777")
+        page.press(f"[data-kind={kind}]", "Enter")
+        tab_to(page, f"#field-{field}")
+        page.keyboard.type("777")
         row = check_numbers(page)
         assert (row["kind"], row[field]) == (kind, 777)
         assert page.locator("#bars button").count() >= 8
@@ -48,6 +45,9 @@ def test_a_case_is_made_to_fit_and_copied_by_keyboard_alone(visit, served, check
     page.keyboard.press("Enter")
     page.wait_for_selector("#copied:has-text('Copied')")
     assert page.evaluate("navigator.clipboard.readText()") == page.text_content("#command")
+    tab_to(page, "#assumed summary")
+    page.keyboard.press("Enter")
+    page.wait_for_selector("#assumptions:has-text('--device b200')")
 
 
 def test_the_link_holds_the_case_and_back_undoes_a_step(visit, served):
@@ -120,37 +120,13 @@ def test_a_server_that_has_stopped_is_reported(visit, served):
     assert "Run `steptime ui` again" in page.text_content("#detail")
 
 
-@pytest.mark.parametrize("way", ["drop", "choose", "paste"])
-def test_a_config_fills_the_form(visit, served, check_numbers, way):
+def test_configs_fill_the_form(visit, served, check_configs):
     page = visit(f"{served}#serve")
-    page.click("#config summary")
-    if way == "drop":
-        files = page.evaluate_handle(
-            "text => { const data = new DataTransfer(); data.items.add(new File([text], 'a.yml')); return data }",
-            CONFIG,
-        )
-        page.dispatch_event("body", "drop", {"dataTransfer": files})
-    elif way == "choose":
-        with page.expect_file_chooser() as chooser:
-            page.click("#config-choose")
-        chooser.value.set_files({"name": "a.yml", "mimeType": "text/yaml", "buffer": CONFIG.encode()})
-    else:
-        page.click("#config-read")
-        page.wait_for_selector("#config-error:has-text('holds no settings')")
-        page.fill("#config-text", CONFIG)
-        page.click("#config-read")
-    page.wait_for_selector("#config-notes li")
-    row = check_numbers(page)
-    assert (row["method"], row["seq"], page.input_value("#field-lora_rank")) == ("qlora", 4096, "64")
-    assert "lora_rank=64" in page.url
+    check_configs(page)
 
-
-def test_a_pasted_model_can_be_saved_for_the_command(visit, served, check_numbers, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = visit(f"{served}#generate?device=l4")
-    page.focus("#field-model")
-    page.keyboard.insert_text(LLAMA.read_text())
-    with page.expect_download() as download:
-        page.click("#save-model")
-    download.value.save_as(tmp_path / download.value.suggested_filename)
-    assert check_numbers(page)["model"] == "pasted-model.json"
+    drop(page, "a.yml", "base_model: Qwen/Qwen3-8B\nadapter: lora\nsequence_len: 4096\ndeepspeed: zero3.json\n")
+    page.wait_for_selector("#headline:has-text('Fit undecided')")
+    page.reload()
+    page.wait_for_selector("#warnings:has-text('zero3.json')")
+    page.click("#forget-config")
+    page.wait_for_selector("#headline:text-is('Fits')")

@@ -55,6 +55,7 @@ def explain_invalid(error: ValidationError, subject: str, owners: Mapping[str, C
     # A misspelt field also shows as a missing one, and the misspelling is the cause.
     fault = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+    reason = reason.partition(", unable to parse")[0]
     if not fault["loc"]:
         return reason
     field, value = str(fault["loc"][0]), fault["input"]

@@ -1,5 +1,6 @@
 """One prediction, in the terminal's words, laid out for the page."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -66,12 +67,12 @@ def _memory_only(job: Job) -> Explanation:
 def _verdict(result: Result, explanation: Explanation) -> dict[str, str]:
     headline = prediction_view(result, explanation)[0]
     assert isinstance(headline, Headline)
-    word, _, detail = headline.text.partition(": ")
+    word, detail = re.split("[:,] ", headline.text, maxsplit=1)
     return {
         "tone": headline.tone,
         "headline": word,
         "detail": detail[:1].upper() + detail[1:],
-        "remarks": " ".join(headline.remarks),
+        "remarks": "\n".join(headline.remarks),
     }
 
 

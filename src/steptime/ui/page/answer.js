@@ -24,8 +24,8 @@ export function drawAnswer(answer) {
   setText("evidence", answer.evidence);
   setText("figures-note", answer.figures_note);
   drawMemory(answer.memory);
-  // A line breaks between flags, not at their hyphens.
-  const flags = answer.command.split(/ (?=--)/).flatMap((flag) => [" ", element("span", {}, flag)]);
+  // A line breaks before the model or a flag, not at their hyphens.
+  const flags = answer.command.split(/(?<=^steptime predict \w+) | (?=--)/).flatMap((flag) => [" ", element("span", {}, flag)]);
   byId("command").replaceChildren(...flags.slice(1));
   byId("save-model").hidden = !answer.model_file;
   byId("save-model").dataset.name = answer.model_file;

@@ -5,7 +5,9 @@ import { acceptConfigs } from "./config.js";
 import { button, byId, element, setList, setText } from "./dom.js";
 import { drawForm, fillForm, showDefaults, showFieldError } from "./form.js";
 
-let form;
+const SLOW_MS = 300;
+
+let form, slowTimer, linkTimer;
 // Replaced at each change and never edited, so a reply is current exactly if it was asked for this object.
 let current = { kind: null, fields: {} };
 // The last case whose figures were shown.
@@ -16,7 +18,17 @@ const remembered = new Map();
 // The body's state is starting, asking, completing, done or error. The style sheet fades what is not current.
 function setState(state) {
   document.body.dataset.state = state;
-  if (state === "asking") return;
+  byId("answer").classList.toggle("is-behind", state === "asking");
+  if (state === "asking") {
+    // A delayed CSS transition would have every card painted again at each keystroke.
+    slowTimer ??= setTimeout(() => byId("answer").classList.add("is-slow"), SLOW_MS);
+    return;
+  }
+  if (state !== "completing") {
+    clearTimeout(slowTimer);
+    slowTimer = null;
+    byId("answer").classList.remove("is-slow");
+  }
   const isStale = state === "error" || state === "starting";
   document.body.classList.toggle("is-stale", isStale);
   for (const section of document.querySelectorAll(".numbers")) section.inert = isStale;
@@ -71,7 +83,9 @@ async function showExtras(asked) {
   for (const step of [showRemedies, showChart, showAssumptions]) {
     if (asked === current) await step(asked);
   }
-  if (asked === current) setState("done");
+  if (asked !== current) return;
+  setState("done");
+  saveLink();
 }
 
 async function showRemedies(asked) {
@@ -111,9 +125,16 @@ function setCase(kind, fields) {
 
 const link = () => `#${current.kind}?${new URLSearchParams(current.fields)}`;
 
+// Browsers do this slowly and limit how often, so it waits for the answer or for a pause in typing.
+function saveLink() {
+  clearTimeout(linkTimer);
+  if (location.hash !== link()) history.replaceState(null, "", link());
+}
+
 function onInput(name, text) {
   setCase(current.kind, { ...current.fields, [name]: text });
-  history.replaceState(null, "", link());
+  clearTimeout(linkTimer);
+  linkTimer = setTimeout(saveLink, SLOW_MS);
 }
 
 function show(kind, fields) {
@@ -128,6 +149,7 @@ function show(kind, fields) {
 
 // Unlike typing, these steps can be undone with the browser's Back button.
 function go(kind, fields) {
+  saveLink();
   show(kind, fields);
   history.pushState(null, "", link());
 }
