@@ -186,6 +186,7 @@ def test_the_summary_puts_the_prediction_beside_each_role(tmp_path, cli):
 
     table = cli("trace generate", LLAMA, "--prompt", 8, "--device", device).out
     assert all(word in table for word in ("decode role", "roofline", "predicted", "waiting for the host"))
+    assert table.startswith("The most time goes to ")
     # A path is never broken, however long.
     assert max(len(line) for line in table.splitlines() if " " in line) <= 80
 

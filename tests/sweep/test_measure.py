@@ -62,6 +62,7 @@ def test_mfu_counts_the_flops_that_prediction_does(calibrated, llama):
 )
 def test_tables_set_measured_beside_predicted(cli, calibrated, llama, words, columns):
     done = cli(f"measure {words} {QUICK}", llama)
+    assert done.out.startswith("Measured")
     assert set(columns.split()) <= set(done.out.split())
     assert max(map(len, done.out.splitlines())) <= 80
 

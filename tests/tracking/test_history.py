@@ -66,6 +66,8 @@ def test_the_terminal_marks_a_step_under_its_sparkline(cli, table):
     rows = [("[b]a", f"c{i}", value) for i, value in enumerate([100] * 4 + [50] * 3)]
     path = table("h.csv", "name,commit,tokens_per_s", rows)
     assert cli("history", path).out.splitlines() == [
+        "1 step for the worse and 0 for the better, in 1 case.",
+        "",
         "[b]a",
         "  tokens/s  ████▁▁▁  50 at c6",
         "                ^",

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from steptime.cli.options import FormatOption, StoreOption, case_flags, examples, new_app, say
-from steptime.reporting.tables import Format, Row, write_rows
+from steptime.reporting.tables import Format, write_rows
 from steptime.reporting.text import printable
+from steptime.reporting.view import Row
 from steptime.spec.case import BaseCase
 from steptime.spec.errors import SteptimeError
 

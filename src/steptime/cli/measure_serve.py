@@ -49,6 +49,6 @@ def serve(
     write_results(results, format, (*_SHOWN, "cost_per_million_tokens"))
     warn(warning for result in results for warning in result.warnings)
     if failures := [result.message for result in results if result.status != "ok"]:
-        if format in (Format.CSV, Format.JSON):
-            say("\n".join(failures))
+        for failure in failures if format.is_for_programs else ():
+            say(failure)
         raise typer.Exit(1)

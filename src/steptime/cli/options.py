@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from steptime.reporting.tables import Format, shown
+from steptime.reporting.tables import Format
 from steptime.reporting.text import printable
+from steptime.reporting.view import shown
 from steptime.spec.case import CASE_TYPES, FIELD_NAMES, BaseCase, Train
-from steptime.spec.errors import either
+from steptime.spec.errors import either, flag
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the results.")]
 StoreOption = Annotated[
@@ -65,10 +66,6 @@ def warn(warnings: Iterable[str]) -> None:
     """Each distinct warning once."""
     for warning in dict.fromkeys(warnings):
         say(f"warning: {warning}")
-
-
-def flag(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
 
 
 def case_flags(case_type: type[BaseCase], panel: str | None = None) -> Callable[[Command], Command]:

@@ -5,9 +5,8 @@ from typing import Any
 
 import typer
 
-from steptime.cli.options import flag
 from steptime.spec.case import FIELD_NAMES
-from steptime.spec.errors import either
+from steptime.spec.errors import either, flag
 
 _MOST_NAMED = 3
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from steptime.reporting.tables import Format, write_rows
 from steptime.reporting.units import count, size
-from steptime.reporting.view import Grid, Row
+from steptime.reporting.view import Row
 from steptime.spec.device import Device
 
 # Up to this many devices are shown in the order in which they were asked for.
@@ -13,29 +13,23 @@ _FEW = 10
 
 
 def write_models(rows: Sequence[Row], format: Format) -> None:
-    write_rows(rows if format.is_for_programs else model_table(rows).rows, format)
+    write_rows(rows if format.is_for_programs else [_model_row(row) for row in rows], format)
 
 
 def write_devices(devices: Sequence[Device], format: Format) -> None:
-    rows = [device_record(device) for device in devices] if format.is_for_programs else device_table(devices).rows
-    write_rows(rows, format)
-
-
-def model_table(rows: Sequence[Row]) -> Grid:
-    return Grid([_model_row(row) for row in rows])
-
-
-def device_table(devices: Sequence[Device]) -> Grid:
+    if format.is_for_programs:
+        write_rows([_device_record(device) for device in devices], format)
+        return
     # Each vendor's devices together, and m2-8c before m2-10c.
     ordered = sorted(devices, key=_listing_order) if len(devices) > _FEW else devices
-    return Grid([_device_row(device) for device in ordered])
+    write_rows([_device_row(device) for device in ordered], format)
 
 
 def _listing_order(device: Device) -> tuple[str, str]:
     return device.vendor or "other", re.sub(r"\d+", lambda number: number[0].zfill(6), device.name)
 
 
-def device_record(device: Device) -> Row:
+def _device_record(device: Device) -> Row:
     return device.model_dump(exclude={"version"}) | {
         "driver_names": "+".join(device.driver_names),
         "other_sizes": "+".join(f"{size.memory_gb:g}" for size in device.other_sizes),

@@ -27,7 +27,7 @@ def diagnosis_view(diagnosis: Diagnosis) -> list[Block]:
         {"Change": change.setting, "speed-up": f"{change.speedup:.2f}x", "note": change.caveat}
         for change in diagnosis.changes
     ]
-    tables = map(_table, (_time_rows(diagnosis), cause_rows, change_rows))
+    tables = map(Grid, (_time_rows(diagnosis), cause_rows, change_rows))
     return [_headline(diagnosis, causes), *tables, Notes(diagnosis.notes)]
 
 
@@ -44,10 +44,6 @@ def _headline(diagnosis: Diagnosis, causes: list[Cause]) -> Headline:
     if main in diagnosis.causes:
         return Headline(f"The main cause of slowness is {main.name}: {lost}.", "bad", remarks)
     return Headline(f"Slower than predicted, with no cause found for {lost}.", "bad", remarks)
-
-
-def _table(rows: list[Row]) -> Grid:
-    return Grid(rows, [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)])
 
 
 def _ms(time_ms: float) -> str:

@@ -1,11 +1,14 @@
-"""What people are told of a result, where that is more than its metrics: its fit in a word, and comparable figures."""
+"""A result in brief: its fit in a word, its speed in a phrase, and figures that can be compared."""
 
 from dataclasses import replace
 
 from steptime.prediction.memory import is_narrow_fit
+from steptime.reporting.units import quantity
 from steptime.spec.case import Generate, Train
 from steptime.spec.result import Result
 
+_SPEEDS = {"time_us": "a call", "step_ms": "a step", "ttft_ms": "to the first token"}
+_SPEEDS |= {"tpot_ms": "to each later one", "tokens_per_s": "tokens/s"}
 _ENDS = ("", "_low", "_high")
 _MS_PER_HOUR = 3.6e6
 
@@ -18,6 +21,11 @@ def fit_word(result: Result) -> str:
 
 def is_overloaded(result: Result) -> bool:
     return any(warning.startswith("Overloaded") for warning in result.warnings)
+
+
+def speed_of(result: Result) -> str:
+    metrics = result.metrics
+    return ", ".join(f"{quantity(name, metrics[name])} {unit}" for name, unit in _SPEEDS.items() if name in metrics)
 
 
 def comparable(result: Result) -> Result:

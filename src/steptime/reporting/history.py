@@ -7,8 +7,8 @@ from statistics import median
 
 from steptime.reporting.tables import Format, write_rows
 from steptime.reporting.terminal import Terminal
-from steptime.reporting.units import heading, quantity
-from steptime.reporting.view import Row, Tone
+from steptime.reporting.units import counted, heading, quantity
+from steptime.reporting.view import Headline, Row, Tone
 from steptime.tracking.git import short_commit
 from steptime.tracking.history import Series, Step
 
@@ -26,9 +26,20 @@ def write_history(found: Sequence[Series], format: Format) -> None:
         write_rows([series_row(series) for series in found], format)
     else:
         out = Terminal()
-        for index, (name, group) in enumerate(groupby(found, key=lambda series: series.name)):
-            out.write(("\n" if index else "") + out.styled(name, bold=True))
+        out.draw([_headline(found)])
+        for name, group in groupby(found, key=lambda series: series.name):
+            out.write("\n" + out.styled(name, bold=True))
             _print_case(out, list(group))
+
+
+def _headline(found: Sequence[Series]) -> Headline:
+    steps = [step for series in found for step in series.steps]
+    cases = counted(len({series.name for series in found}), "case")
+    if not steps:
+        return Headline(f"No step to a new level, in {cases}.")
+    worse = sum(step.worse for step in steps)
+    text = f"{counted(worse, 'step')} for the worse and {len(steps) - worse:,} for the better, in {cases}."
+    return Headline(text, "bad" if worse else "good")
 
 
 def sparkline(values: Sequence[float], width: int, bars: str = _BARS) -> str:

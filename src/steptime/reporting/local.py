@@ -8,7 +8,7 @@ from steptime.prediction.basis import shared_basis
 from steptime.reporting.plan_verdict import setup_of
 from steptime.reporting.settings import split_fields
 from steptime.reporting.units import count, counted, heading, quantity
-from steptime.reporting.view import Block, Grid, Headline, Notes, Row
+from steptime.reporting.view import Block, Grid, Headline, Notes
 from steptime.spec.case import Generate
 from steptime.spec.models.load import load_architecture
 from steptime.spec.result import Cell, Result
@@ -47,7 +47,7 @@ def local_table(plan: Plan) -> Grid:
         }
         for result in plan.choices
     ]
-    return _without_empty_columns(rows)
+    return Grid(rows)
 
 
 def runnable_view(results: Sequence[Result], notes: Sequence[str] = ()) -> list[Block]:
@@ -74,11 +74,7 @@ def runnable_view(results: Sequence[Result], notes: Sequence[str] = ()) -> list[
         }
         for result in results
     ]
-    return [headline, _without_empty_columns(rows), Notes([*notes, f"Evidence: {shared_basis(results)}"])]
-
-
-def _without_empty_columns(rows: Sequence[Row]) -> Grid:
-    return Grid(rows, [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)])
+    return [headline, Grid(rows), Notes([*notes, f"Evidence: {shared_basis(results)}"])]
 
 
 def _case(result: Result) -> Generate:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
-from steptime.reporting.settings import as_pairs, in_brief, split_fields, subject
+from steptime.reporting.figures import speed_of
+from steptime.reporting.settings import as_pairs, described, split_fields
 from steptime.reporting.tables import Format, write_rows, write_view
-from steptime.reporting.units import duration, heading, quantity
+from steptime.reporting.units import counted, duration, heading, quantity
 from steptime.reporting.view import Block, Grid, Headline, Notes
 from steptime.spec.result import Cell, Result
 
 # The first of these that a result holds is set beside its prediction.
-_HEADLINES = ("time_us", "step_ms", "tpot_ms", "ttft_ms")
+_MAIN_METRICS = ("time_us", "step_ms", "tpot_ms", "ttft_ms")
 _OTHERS = (
     *("tokens_per_s", "gbps", "gflops", "roofline_share", "mfu", "peak_memory_bytes", "hours", "cost"),
     *("perplexity", "perplexity_change"),
@@ -36,13 +38,27 @@ def measured_view(results: Sequence[Result]) -> list[Block]:
     shared, varying = split_fields(results)
     alone = len(results) == 1 and results[0].source == "measured" and bool(results[0].samples)
     rows = _details(results[0]) if alone else [_row(result, varying) for result in results]
-    title = ", ".join(filter(None, (subject(shared), in_brief(shared))))
     table = Grid(rows, _columns(rows, varying), _DISPENSABLE)
-    return [*([Headline(title)] if title else []), table, Notes(_notes(results, varying))]
+    what = described(shared)
+    return [_verdict(results)._replace(remarks=[f"{what}."] if what else []), table, Notes(_notes(results, varying))]
+
+
+def _verdict(results: Sequence[Result]) -> Headline:
+    run = [result for result in results if result.source != "predicted"]
+    if not run:
+        return Headline("Nothing was measured; the figures are predictions.")
+    if faults := sum(result.status in ("failed", "error") for result in run):
+        return Headline(f"{faults:,} of {counted(len(results), 'run')} failed.", "bad")
+    sound = [result for result in run if result.status == "ok"]
+    if len(results) == 1:
+        return Headline(f"Measured: {speed_of(sound[0])}.") if sound else Headline("It ran out of memory.", "bad")
+    errors = [abs(error) for result in sound if (error := _error(result, _main_metric(result) or "")) is not None]
+    beside = f"; the predictions' median error is {median(errors):.0%}" if errors else ""
+    return Headline(f"Measured {len(sound):,} of {counted(len(results), 'run')}{beside}.")
 
 
 def progress_line(result: Result, done: int, total: int, left_s: float, varying: Sequence[str]) -> str:
-    metric = _headline(result)
+    metric = _main_metric(result)
     outcome = _status(result) or (quantity(metric, result.metrics[metric]) if metric else "ok")
     left = f" ({duration(max(1, round(left_s)))} left)" if done < total else ""
     label = _label(result, varying)
@@ -65,21 +81,21 @@ def _details(result: Result) -> list[dict[str, Cell]]:
 def _row(result: Result, varying: Sequence[str]) -> dict[str, Cell]:
     crowded = len(varying) > _MAX_FIELD_COLUMNS
     row: dict[str, Cell] = {"case": _label(result, varying)} if crowded else _fields(result, varying)
-    metrics, headline = result.metrics, _headline(result)
+    metrics, main = result.metrics, _main_metric(result)
     if result.source == "predicted":
-        if headline and result.status == "ok":
-            row["predicted"] = quantity(headline, metrics[headline])
+        if main and result.status == "ok":
+            row["predicted"] = quantity(main, metrics[main])
         if memory := result.peak_memory_bytes:
             row["memory"] = f"~{quantity('peak_memory_bytes', memory)}"
         if seconds := result.tags.get("expected_s"):
             row["takes"] = duration(max(1, round(float(seconds))))
     else:
-        shown = (*_HEADLINES, *_OTHERS, "compile_ms")
+        shown = (*_MAIN_METRICS, *_OTHERS, "compile_ms")
         row |= {heading(metric): quantity(metric, metrics[metric]) for metric in shown if metric in metrics}
-        if headline:
-            row |= _beside(result, headline)
-            if f"{headline}_std" in metrics:
-                row["sd"] = f"{metrics[f'{headline}_std'] / metrics[headline]:.1%}"
+        if main:
+            row |= _beside(result, main)
+            if f"{main}_std" in metrics:
+                row["sd"] = f"{metrics[f'{main}_std'] / metrics[main]:.1%}"
         if result.checks:
             row["checks"] = _checks(result)
     return row | ({"status": status} if (status := _status(result)) else {})
@@ -95,10 +111,14 @@ def _columns(rows: Sequence[dict[str, Cell]], varying: Sequence[str]) -> list[st
 
 
 def _beside(result: Result, metric: str) -> dict[str, Cell]:
-    predicted = result.tags.get(f"predicted_{metric}")
-    if not isinstance(predicted, int | float):
+    if (error := _error(result, metric)) is None:
         return {}
-    return {"predicted": quantity(metric, predicted), "error": f"{predicted / result.metrics[metric] - 1:+.0%}"}
+    return {"predicted": quantity(metric, float(result.tags[f"predicted_{metric}"] or 0)), "error": f"{error:+.0%}"}
+
+
+def _error(result: Result, metric: str) -> float | None:
+    predicted, measured = result.tags.get(f"predicted_{metric}"), result.metrics.get(metric)
+    return predicted / measured - 1 if isinstance(predicted, int | float) and measured else None
 
 
 def _fields(result: Result, varying: Sequence[str]) -> dict[str, Cell]:
@@ -116,8 +136,8 @@ def _label(result: Result, varying: Sequence[str]) -> str:
     return " ".join([*named, as_pairs(fields)]).strip()
 
 
-def _headline(result: Result) -> str | None:
-    return next(filter(result.metrics.__contains__, _HEADLINES), None)
+def _main_metric(result: Result) -> str | None:
+    return next(filter(result.metrics.__contains__, _MAIN_METRICS), None)
 
 
 def _checks(result: Result) -> str:

@@ -6,11 +6,11 @@ from steptime.diagnosis.findings import Diagnosis
 from steptime.planning.plan import Plan
 from steptime.reporting.comparison import comparison_view
 from steptime.reporting.diagnosis import diagnosis_view
-from steptime.reporting.figures import fit_word, is_overloaded
+from steptime.reporting.figures import fit_word, is_overloaded, speed_of
 from steptime.reporting.html.blocks import as_html
 from steptime.reporting.measured import measured_view
 from steptime.reporting.plan import plan_headline, plan_view, plan_warnings
-from steptime.reporting.prediction import prediction_view, speed_of
+from steptime.reporting.prediction import prediction_view
 from steptime.reporting.results import USUAL_METRICS, labelled_warnings, results_headline, results_view
 from steptime.reporting.settings import subject
 from steptime.reporting.text import printable

@@ -52,8 +52,7 @@ def choice_table(plan: Plan) -> Grid:
         {_HEADINGS.get(name, field_heading(name)): value for name, value in setup.items()} | _figures(result)
         for setup, result in zip(setups, results, strict=True)
     ]
-    columns = [column for column in rows[0] if any(row.get(column) is not None for row in rows)]
-    return Grid(rows, columns, dispensable)
+    return Grid(rows, dispensable=dispensable)
 
 
 def _setup_cells(results: Sequence[Result], searched: Sequence[str]) -> list[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from steptime.prediction.explain import Explanation
 from steptime.prediction.memory import is_narrow_fit
 from steptime.reporting.explanation import explanation_cells, memory_table, time_view
-from steptime.reporting.figures import comparable, fit_word, is_overloaded
+from steptime.reporting.figures import comparable, fit_word, is_overloaded, speed_of
 from steptime.reporting.results import results_view
 from steptime.reporting.settings import as_flags, every_setting, in_brief, subject
 from steptime.reporting.tables import Format, write_rows, write_view
@@ -42,8 +42,6 @@ FIGURE_LABELS = {
     "host_memory_bytes": "Host RAM",
     "loading_host_memory_bytes": "Host RAM to load",
 }
-_SPEEDS = {"time_us": "a call", "step_ms": "a step", "ttft_ms": "to the first token"}
-_SPEEDS |= {"tpot_ms": "to each later one", "tokens_per_s": "tokens/s"}
 NO_REMEDY = "No change that steptime tried makes it fit."
 _INTERVAL = "90% interval"
 _BARE_LOOP = "This is for a bare transformers loop. Name your tool with --engine."
@@ -131,11 +129,6 @@ def verdict_of(result: Result) -> Headline:
     if is_narrow_fit(result):
         return Headline(f"Barely fits: {speeds}.", "doubtful", totals)
     return Headline(f"{speeds}.") if result.case.kind == "op" else Headline(f"Fits: {speeds}.", "good", totals)
-
-
-def speed_of(result: Result) -> str:
-    metrics = result.metrics
-    return ", ".join(f"{quantity(name, metrics[name])} {unit}" for name, unit in _SPEEDS.items() if name in metrics)
 
 
 def _totals(result: Result) -> Iterator[str]:

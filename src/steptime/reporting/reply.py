@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from steptime.reporting.tables import Row
 from steptime.reporting.text import printable
 from steptime.reporting.units import number, quantity
+from steptime.reporting.view import Row
 
 if TYPE_CHECKING:
     from steptime.runtime.native.reply import Reply

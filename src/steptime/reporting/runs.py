@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from steptime.reporting.tables import Format, Row, write_rows
+from steptime.reporting.tables import Format, write_rows
 from steptime.reporting.units import quantity
+from steptime.reporting.view import Row
 from steptime.spec.result import Result
 
 

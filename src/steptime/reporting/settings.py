@@ -6,6 +6,7 @@ from steptime.reporting.units import count, counted, dollars
 from steptime.reporting.view import Row
 from steptime.spec.case import CASE_TYPES
 from steptime.spec.engines import GGUF_ENGINE
+from steptime.spec.errors import flag
 from steptime.spec.result import Cell, Result, cell_text
 
 #: The fields that decide most of an answer, in the order that they are said. They are said even at their defaults.
@@ -110,6 +111,10 @@ def in_brief(fields: Row, left_out: Collection[str] = ()) -> str:
     )
 
 
+def described(fields: Row) -> str:
+    return ", ".join(filter(None, (subject(fields), in_brief(fields))))
+
+
 def in_words(fields: Row) -> str:
     """Such as: LoRA, bf16, batch 4, no checkpointing."""
     names = [*filter(fields.__contains__, _PHRASES), *(name for name in fields if name not in _PHRASES)]
@@ -138,9 +143,9 @@ def _phrase(name: str, value: Cell) -> str:
 
 
 def as_flags(fields: Row) -> str:
-    typed = {f"--{name.replace('_', '-')}": value for name, value in fields.items() if name != "kind"}
+    typed = {flag(name): value for name, value in fields.items() if name != "kind"}
     return " ".join(
-        flag if value is True else f"{flag} {as_typed(value)}" for flag, value in typed.items() if value is not None
+        name if value is True else f"{name} {as_typed(value)}" for name, value in typed.items() if value is not None
     )
 
 

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from steptime.reporting.text import spreadsheet_text
-from steptime.reporting.view import Grid, View, columns_of
-from steptime.reporting.view import Row as Row
-from steptime.reporting.view import shown as shown
+from steptime.reporting.view import Grid, Row, View, columns_of
 from steptime.spec.result import Cell
 
 
@@ -26,10 +24,10 @@ class Format(StrEnum):
         return self in (Format.CSV, Format.JSON)
 
 
-def write_rows(rows: Sequence[Row], format: Format, columns: Sequence[str] | None = None) -> None:
-    """Print `rows` to stdout. CSV and JSON hold every column at full precision; people get `columns`, rounded."""
+def write_rows(rows: Sequence[Row], format: Format) -> None:
+    """Print `rows` to stdout. CSV and JSON hold every column at full precision; tables round."""
     if not format.is_for_programs:
-        write_view([Grid(rows, columns or ())], format)
+        write_view([Grid(rows)], format)
         return
     _use_utf8()
     if format is Format.JSON:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from steptime.measurement.trace.records import Trace, TraceTotal
-from steptime.reporting.settings import in_brief, subject
+from steptime.reporting.settings import described
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.units import duration, number, quantity
 from steptime.reporting.view import Block, Grid, Headline, Notes, Row
@@ -24,10 +24,18 @@ def write_traces(traces: Sequence[Trace], format: Format, view: Literal["summary
 
 
 def trace_view(trace: Trace, *, by_kernel: bool = False) -> list[Block]:
-    fields = trace.case.effective()
     tables = [_kernel_table(trace)] if by_kernel else _summary_tables(trace.totals)
-    title = ", ".join(filter(None, (subject(fields), in_brief(fields))))
-    return [Headline(title), *(Grid(rows, _columns(rows)) for rows in tables if rows), Notes(trace.notes)]
+    return [_headline(trace), *map(Grid, tables), Notes(trace.notes)]
+
+
+def _headline(trace: Trace) -> Headline:
+    what = f"This is {described(trace.case.effective())}."
+    families = [total for total in trace.totals if total.by == "family" and total.time_us]
+    if not families:
+        return Headline("No kernel was recorded.", "bad", [what])
+    largest = max(families, key=lambda total: total.time_us)
+    share = f"{duration(largest.time_us / 1e6)}, or {quantity('roofline_share', largest.share)}"
+    return Headline(f"The most time goes to {largest.family or largest.role}: {share}.", remarks=[what])
 
 
 def _summary_rows(trace: Trace) -> list[Row]:
@@ -91,7 +99,3 @@ def _shortened(name: str) -> str:
 def _shape(row: Row) -> str:
     sizes = ("M", "N", "K") if row["M"] else ("n_heads", "seq", "kv_len", "head_dim") if row["n_heads"] else ("numel",)
     return "x".join(str(row[size]) for size in sizes if row[size])
-
-
-def _columns(rows: Sequence[Row]) -> list[str]:
-    return [column for column in rows[0] if any(row.get(column) for row in rows)]

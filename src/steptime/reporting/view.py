@@ -34,7 +34,7 @@ class Grid(NamedTuple):
     """A table. Numbers are rounded and given their units as it is drawn."""
 
     rows: Sequence[Row]
-    #: By default, all that any row has.
+    #: By default, those that are not empty.
     columns: Sequence[str] = ()
     #: The columns that a narrow terminal leaves out, in that order.
     dispensable: Sequence[str] = ()
@@ -43,7 +43,7 @@ class Grid(NamedTuple):
 
     @property
     def headings(self) -> Sequence[str]:
-        return self.columns or columns_of(self.rows)
+        return self.columns or used_columns(self.rows)
 
     def tone_of(self, column: str, text: str) -> Tone:
         return self.tones.get(column, self.tones.get(text, "plain"))
@@ -82,6 +82,11 @@ def filled(view: View) -> list[Block]:
 
 def columns_of(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def used_columns(rows: Sequence[Row]) -> list[str]:
+    """Those in which any row has something to show."""
+    return [column for column in columns_of(rows) if any(row.get(column) not in (None, "") for row in rows)]
 
 
 def shown(column: str, value: Cell) -> str:
