@@ -81,7 +81,7 @@ def _labels() -> Iterator[tuple[str, str]]:
     above = ""
     for metric, label in FIGURE_LABELS.items():
         if label.startswith(" "):
-            yield metric, f"{above}, {label.strip()}"
+            yield metric, f"{above}, {label.strip()}".replace("99th percentile", "p99")
         else:
             yield metric, (above := label)
 

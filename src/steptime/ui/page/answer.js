@@ -3,17 +3,19 @@ import { button, byId, element, setList, setText } from "./dom.js";
 
 const percent = (share) => `${100 * share}%`;
 
-export function drawVerdict({ tone, headline, detail, remarks = "" }, name = "", figure = null) {
+// `glance` goes beside the headline in the bar that a phone shows while the answer is out of view.
+export function drawVerdict({ tone, headline, detail, remarks = "" }, name = "", glance = "") {
   byId("verdict").dataset.tone = byId("glance").dataset.tone = tone;
   setText("case-name", name);
   setText("headline", headline);
   setText("detail", detail);
   setText("remarks", remarks);
-  byId("glance").replaceChildren(element("b", {}, headline), figure ? `${figure.label}: ${figure.value}` : "");
+  byId("glance").replaceChildren(element("b", {}, headline), glance);
 }
 
 export function drawAnswer(answer) {
-  drawVerdict(answer.verdict, answer.name, answer.fits ? answer.figures[0] : null);
+  const [first] = answer.figures;
+  drawVerdict(answer.verdict, answer.name, answer.fits && first ? `${first.label}: ${first.value}` : "");
   byId("remedies").hidden = answer.fits !== false;
   byId("cautions").hidden = answer.warnings.length === 0;
   setList("warnings", answer.warnings);

@@ -41,7 +41,7 @@ function showError(error) {
 }
 
 function showProgress(message, share) {
-  drawVerdict({ tone: "none", headline: "Loading", detail: message });
+  drawVerdict({ tone: "none", headline: "Loading", detail: message }, "", message);
   byId("progress").hidden = false;
   if (share === undefined) byId("progress").removeAttribute("value");
   else byId("progress").value = share;

@@ -20,7 +20,7 @@ function countDownloads(totalBytes) {
   let bytes = 0;
   const count = (chunk, stream) => {
     bytes += chunk.length;
-    const progress = `Downloading Python for your browser: ${megabytes(bytes)} of ${megabytes(totalBytes)} MB.`;
+    const progress = `Downloading Python: ${megabytes(bytes)} of ${megabytes(totalBytes)} MB.`;
     postMessage(bytes < totalBytes ? { progress, share: bytes / totalBytes } : { progress: "Starting Python." });
     stream.enqueue(chunk);
   };
