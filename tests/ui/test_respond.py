@@ -126,6 +126,12 @@ def test_each_remedy_fits_once_applied(ask, kind, fields):
     assert all(ask(kind, **CASE | fields | remedy["changes"])["fits"] for remedy in remedies)
 
 
+def test_a_remedy_on_another_device_drops_the_old_devices_price(ask):
+    fields = CASE | {"model": "llama-3.1-70b", "method": "lora", "price": "77"}
+    (moved,) = (one["changes"] for one in ask(ask="remedies", **fields)["remedies"] if "device" in one["changes"])
+    assert "--price 77" not in ask(**fields | moved)["command"]
+
+
 @pytest.mark.parametrize("kind", TABS)
 def test_the_verdict_and_the_assumptions_are_in_the_terminals_words(ask, cli, kind):
     answer = ask(kind, **TABS[kind].example)

@@ -1,6 +1,5 @@
 """One prediction, in the terminal's words, laid out for the page."""
 
-import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -67,7 +66,9 @@ def _memory_only(job: Job) -> Explanation:
 def _verdict(result: Result, explanation: Explanation) -> dict[str, str]:
     headline = prediction_view(result, explanation)[0]
     assert isinstance(headline, Headline)
-    word, detail = re.split("[:,] ", headline.text, maxsplit=1)
+    opening, _, figures = headline.text.partition(": ")
+    word, _, reason = opening.partition(", as ")
+    detail = f"{reason}. {figures}" if reason else figures
     return {
         "tone": headline.tone,
         "headline": word,

@@ -33,7 +33,7 @@ def describe_chart(asked: PageCase, start: int) -> dict[str, Any]:
             break
     done = start + len(bars)
     return {
-        "measure": "Total time of a request" if by_latency else "Tokens/s",
+        "measure": "Time for a request (shorter is better)" if by_latency else "Tokens/s",
         "cost_measure": "cost of a million new tokens" if isinstance(case, Serve) else "cost of the job",
         "lower_is_better": by_latency,
         "note": _note(asked),

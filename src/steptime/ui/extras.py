@@ -23,6 +23,9 @@ def describe_assumptions(asked: PageCase) -> dict[str, Any]:
 
 def _remedy(remedy: Remedy) -> dict[str, Any]:
     changes = {name: as_typed(value) for name, value in remedy.changes.items()}
+    if "device" in changes:
+        # A price that was typed is the old device's.
+        changes["price"] = ""
     memory, speed = (quantity(name, remedy.result.metrics[name]) for name in ("reserved_memory_bytes", "tokens_per_s"))
     return {
         "changes": changes,
