@@ -137,7 +137,7 @@ def test_the_verdict_and_the_assumptions_are_in_the_terminals_words(ask, cli, ki
     answer = ask(kind, **TABS[kind].example)
     printed = " ".join(cli("", *shlex.split(answer["command"])[1:], "--explain").out.split())
     verdict, assumed = answer["verdict"], ask(kind, "assumptions", **TABS[kind].example)["assumptions"]
-    assert printed.startswith(f"{verdict['headline']}: {verdict['detail']} {verdict['remarks']}")
+    assert printed.startswith(f"{verdict['headline']}: {verdict['detail']} {verdict['remarks']}".replace("\n", " "))
     assert assumed
     assert [line for line in assumed if line.replace(" ", "") not in printed.replace(" ", "")] == []
 
