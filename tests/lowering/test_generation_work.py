@@ -13,6 +13,7 @@ from steptime.ops.gemm import Gemm
 BATCH, PROMPT, STEPS = 4, 200, 31
 PREFILL_PAIRS = BATCH * m.keys_seen(1, PROMPT)
 DECODE_PAIRS = BATCH * m.keys_seen(PROMPT + 1, PROMPT + STEPS)
+AFTER_ATTENTION_WEIGHTS = m.QUERY_WIDTH * m.HIDDEN + m.MLP_WEIGHTS
 SERVERS = ["vllm", "sglang"]
 every_engine = pytest.mark.parametrize("engine", [*SERVERS, "transformers", "native"])
 servers = pytest.mark.parametrize("engine", SERVERS)
@@ -33,11 +34,19 @@ def cache_bytes(work):
     return work.of(FusedAttention).total(lambda op: op._replace(heads=0).bytes)
 
 
-@every_engine
+@pytest.mark.parametrize("engine", [*SERVERS, "transformers"])
 def test_prefill_multiplies_every_prompt_token_and_takes_logits_of_the_last(generate, engine):
     prefill = generate(m.LLAMA, engine=engine).of(stage="prefill")
     assert prefill.of(Gemm).flops == 2 * BATCH * (PROMPT * m.LAYER_WEIGHTS + m.HEAD_WEIGHTS)
     assert prefill.of(FusedAttention).flops == m.attention_flops(PREFILL_PAIRS)
+
+
+def test_the_native_prefill_keeps_only_the_last_tokens_after_its_last_attention(generate):
+    prefill = generate(m.LLAMA, engine="native").of(stage="prefill")
+    every_token = m.LAYER_WEIGHTS - AFTER_ATTENTION_WEIGHTS
+    last_token = AFTER_ATTENTION_WEIGHTS + m.HEAD_WEIGHTS
+    assert prefill.of(Gemm).flops == pytest.approx(2 * BATCH * (PROMPT * every_token + last_token))
+    assert prefill.of(FusedAttention).flops == pytest.approx(m.attention_flops(PREFILL_PAIRS))
 
 
 @servers
@@ -157,7 +166,9 @@ def test_fp8_weights_multiply_in_fp8_only_where_the_device_can(generate, device,
 
 def test_the_native_engine_unpacks_weights_for_prefill_and_reads_them_packed_in_decode(generate):
     work = generate(m.LLAMA, engine="native", quantization="int8")
-    assert work.of(stage="prefill", role="dequantize").bytes == m.LAYER_WEIGHTS * (1 + 2)
+    # The last layer's later products have one row for each sequence, few enough to read the weights packed.
+    unpacked = m.LAYER_WEIGHTS - AFTER_ATTENTION_WEIGHTS
+    assert work.of(stage="prefill", role="dequantize").bytes == pytest.approx(unpacked * (1 + 2))
     assert weight_bytes(work.of(stage="decode")) == STEPS * (m.LAYER_WEIGHTS + m.HEAD_WEIGHTS)
 
 

@@ -20,6 +20,8 @@ class InferencePass(NamedTuple):
     """From token ids to the next tokens."""
 
     layers: list[Tape]
+    #: The embedding and the final norm.
+    ends: Tape
     program: Program
 
     def live_bytes(self, batch: Batch) -> float:
@@ -51,7 +53,7 @@ class TrainingPass(NamedTuple):
 def inference_pass(model: Architecture, setup: PassSetup) -> InferencePass:
     layers, ends = _trace_layers(model, setup), _trace_ends(model, setup)
     records = (record for tape in (*layers, ends) for record in tape.forward.records)
-    return InferencePass(layers, Program(records, sampling_program(model, setup)))
+    return InferencePass(layers, ends, Program(records, sampling_program(model, setup)))
 
 
 @lru_cache(maxsize=1024)

@@ -6,8 +6,10 @@ from steptime.graph.batch import Batch
 from steptime.graph.engines.base import GenerateEngine, Remarks, Room
 from steptime.graph.engines.capacity import forward_bytes, workspace_bytes
 from steptime.graph.graph import Memory, Stage
+from steptime.graph.launches import Deferred, Program
+from steptime.graph.passes import inference_pass
 from steptime.graph.replica import Replica
-from steptime.graph.setup import FUSED_DECODER, Kernels
+from steptime.graph.setup import FUSED_DECODER, Kernels, PassSetup
 from steptime.graph.storage import IN_LAYERS, Storage, Unpacking, fp8_products, requested_storage
 from steptime.ops.gemm import Gemm
 from steptime.spec.architecture import Architecture
@@ -49,7 +51,8 @@ class Native(GenerateEngine):
         )
 
     def prefill(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
-        launches = replica.forward.program.over(batch)
+        every_token, last_token = _prefill_programs(replica.model, replica.setup)
+        launches = every_token.over(batch) + last_token.tokenwise(batch.sequences)
         return Stage("prefill", launches, queued={"native_launch_us": launches.calls})
 
     def decode(self, case: Generate, replica: Replica, batch: Batch) -> Stage:
@@ -76,6 +79,21 @@ class Native(GenerateEngine):
 @lru_cache(maxsize=1024)
 def _token_bytes(replica: Replica) -> float:
     return forward_bytes(replica, 1) + workspace_bytes(replica, 1)
+
+
+@lru_cache(maxsize=256)
+def _prefill_programs(model: Architecture, setup: PassSetup) -> tuple[Program, Program]:
+    """What every token needs, and what follows the last layer's attention, which only a prompt's last token does."""
+    forward = inference_pass(model, setup)
+    *earlier, final = forward.layers
+    last_layer = final.forward.repeated(1 / final.layers).records
+    others = [record for tape in (*earlier, forward.ends) for record in tape.forward.records]
+    if final.layers > 1:
+        others += final.forward.repeated((final.layers - 1) / final.layers).records
+    # Only the kernels that mix a sequence's tokens are recorded as functions of the batch.
+    mixes = [isinstance(work, Deferred) and not work.by_tokens for work, _, _ in last_layer]
+    cut = max((place + 1 for place, is_mixing in enumerate(mixes) if is_mixing), default=0)
+    return Program([*others, *last_layer[:cut]], forward.program.sampling), Program(last_layer[cut:])
 
 
 def _unpacked_bytes(replica: Replica, tokens: int) -> float:
