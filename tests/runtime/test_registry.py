@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from steptime import SteptimeError
-from steptime.runtime.registry import choose_backends, choose_kernels, load_kernel
+from steptime.runtime.registry import choose_backends, load_kernel
 
 CPU = torch.device("cpu")
 
@@ -33,7 +33,7 @@ def test_named_operators_win_over_a_bare_backend_which_wins_over_defaults():
 )
 def test_bad_backends_name_their_cause(backend, cause):
     with pytest.raises(SteptimeError, match=cause):
-        choose_kernels(backend, CPU)
+        load_kernel("add", choose_backends(backend)["add"], CPU)
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_operators_work_where_triton_is_not_installed():
     script = """
 import sys, torch
 sys.modules["triton"] = None
-from steptime.runtime.registry import choose_kernels
-print(choose_kernels(None, torch.device("cpu"))["add"](torch.ones(1), torch.ones(1)).item())
-choose_kernels("triton", torch.device("cpu"))
+from steptime.runtime.registry import choose_backends, load_kernel
+print(load_kernel("add", choose_backends(None)["add"], torch.device("cpu"))(torch.ones(1), torch.ones(1)).item())
+load_kernel("add", "triton", torch.device("cpu"))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "2.0\n"

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from steptime.dryrun.kernels import Operands, translate
+from steptime.dryrun.kernels import translate
+from steptime.dryrun.operands import Operands
 from steptime.dryrun.recording import OperatorCall
 from steptime.dryrun.storages import TensorShape
 

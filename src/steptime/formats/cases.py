@@ -1,25 +1,22 @@
 """Reads the cases of a steptime table. Metric cells are never looked at."""
 
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple
 
 from steptime.formats import columns
+from steptime.formats.field_cells import FIELD_TYPES, locate, read_field
 from steptime.formats.lists import ListCheck
 from steptime.formats.setting_columns import apply_settings, is_setting
 from steptime.formats.table import Row, Table
 from steptime.formats.table_file import read_tables
 from steptime.spec.case import CASE_TYPES, FIELD_NAMES, Case
-from steptime.spec.dtypes import TORCH_DTYPE_NAMES
-from steptime.spec.errors import SteptimeError, either, suggest
+from steptime.spec.errors import SteptimeError, either
 from steptime.spec.fields import parse_case
 from steptime.spec.paths import PathLike
 from steptime.spec.result import Cell
 
-_SYNONYMS = TORCH_DTYPE_NAMES | {"forward+backward": "forward-backward"}
 _NAMED_KINDS = ("kernel", "custom")
 # A case takes 3 kB, so many more would crowd the processor's cache and slow every row.
 _CACHED_CASES = 256
@@ -53,7 +50,7 @@ def read_cases(path: PathLike, on_note: Callable[[str], object] | None = None) -
 def _case_rows(table: Table, tags: Collection[str]) -> Iterator[CaseRow]:
     shown = [column for column in table.columns if column in FIELD_NAMES or column in tags]
     reader = CaseReader(table, {}, set())
-    lists = ListCheck(table, [column for column in table.columns if _TYPES.get(column, set()) & {int, float}])
+    lists = ListCheck(table, [column for column in table.columns if FIELD_TYPES.get(column, set()) & {int, float}])
     for row in table:
         cells: dict[str, Cell] = {
             column: cell for column in shown if isinstance(cell := row.cells.get(column), str | int | float)
@@ -141,58 +138,8 @@ class CaseReader:
         if text not in known:
             if len(known) > _CACHED_VALUES:
                 known.clear()
-            known[text] = _locate(self._folder, name, read_field(row, name))
+            known[text] = locate(self._folder, name, read_field(row, name))
         return known[text]
-
-
-def read_field(row: Row, name: str) -> Cell:
-    """The cell of the field `name`, as the type that the field is declared with."""
-    types = _TYPES[name]
-    if types == {str}:
-        return row.keyword(name) if name == "op" else row.text(name)
-    word = row.keyword(name)
-    # What Python and pandas write for a missing value.
-    if word is None or (word in ("none", "nan") and word not in types):
-        return None
-    if bool in types and word not in types:
-        return row.flag(name)
-    if int in types:
-        return row.whole(name)
-    if float in types:
-        return row.number(name, "$" if name == "price" else "")
-    word = word.removeprefix("torch.").replace("_", "-").replace(" ", "-")
-    return _SYNONYMS.get(word, word)
-
-
-def check_defaults(defaults: Mapping[str, object]) -> dict[str, Any]:
-    """Fields given by flag or keyword, read as cells are."""
-    if unknown := [name for name in defaults if name not in FIELD_NAMES]:
-        raise SteptimeError(f"there is no field {unknown[0]!r}.{suggest(unknown[0], FIELD_NAMES)}")
-    given = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in defaults.items()}
-    row = Row(Table(Path(), [], list), 0, {name: value for name, value in given.items() if value not in (None, "")})
-    checked: dict[str, Any] = {}
-    for name in row.cells:
-        try:
-            checked[name] = _locate(Path(), name, read_field(row, name))
-        except SteptimeError as error:
-            raise SteptimeError(str(error).removeprefix("column ")) from None
-    return {name: value for name, value in checked.items() if value is not None}
-
-
-def _locate(folder: Path, field: str, value: Cell) -> Cell:
-    """`value`, or the full path of the file that it names, when it was written in `folder`."""
-    if field == "trace" and isinstance(value, str):
-        return beside(folder, value if value.startswith(("/", "~/")) else f"./{value}")
-    return beside(folder, value) if field in ("model", "device") and isinstance(value, str) else value
-
-
-def beside(folder: Path, name: str) -> str:
-    """A model or device as written in `folder`: a file's full path, or else the name unchanged."""
-    with suppress(OSError, ValueError, RuntimeError):
-        is_path = name.lower().endswith((".json", ".toml")) or name.startswith(("./", "../", "~/"))
-        if is_path or (folder / name / "config.json").is_file():
-            return name if Path(name).is_absolute() else str((folder / Path(name).expanduser()).resolve())
-    return name
 
 
 def _evident_kind(fields: set[str]) -> str | None:
@@ -207,24 +154,6 @@ def _evident_kind(fields: set[str]) -> str | None:
     return "custom" if "name" in fields else None
 
 
-def _leaves(annotation: object) -> set[object]:
-    """The plain types, or the words, that an annotation allows."""
-    if get_origin(annotation) is Literal:
-        return set(get_args(annotation))
-    if parts := get_args(annotation):
-        return {leaf for part in parts for leaf in _leaves(part)}
-    return {annotation} if any(annotation is plain for plain in (bool, int, float, str)) else set()
-
-
 _FIELDS_OF = {kind: frozenset(case_type.model_fields) for kind, case_type in CASE_TYPES.items()}
 # Beside a benchmark's name, memory_gb is what it used, and not the size of its device.
 _FIELDS_OF |= {kind: _FIELDS_OF[kind] - {"memory_gb"} for kind in _NAMED_KINDS}
-_TYPES = {
-    name: {
-        leaf
-        for case_type in CASE_TYPES.values()
-        if (info := case_type.model_fields.get(name))
-        for leaf in _leaves(info.annotation)
-    }
-    for name in FIELD_NAMES
-}

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from steptime.formats import columns, contract
-from steptime.formats.cases import check_defaults
 from steptime.formats.cells import keyword
+from steptime.formats.field_cells import check_defaults
 from steptime.formats.importing import Importing, Skipped
 from steptime.formats.table import Table
 from steptime.formats.table_file import read_tables

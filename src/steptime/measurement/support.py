@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from steptime.formats.cases import beside
+from steptime.formats.field_cells import beside
 from steptime.graph.setup import lacks_sdpa
 from steptime.measurement.engines.registry import RUNNERS, runner_of
 from steptime.measurement.environment import Hardware, Runnable, localise

@@ -67,13 +67,6 @@ def load_kernel(op: str, backend: str, device: torch.device, variant: str | None
     return partial(kernel, **_settings(variant, kernel, f"{op} in backend {backend}")) if variant else kernel
 
 
-def choose_kernels(
-    backend: str | None, device: torch.device, defaults: Mapping[str, str] | None = None
-) -> dict[str, Kernel]:
-    """A kernel for every operator. See `choose_backends`."""
-    return {op: load_kernel(op, name, device) for op, name in choose_backends(backend, defaults).items()}
-
-
 def choose_backends(backend: str | None, defaults: Mapping[str, str] | None = None) -> dict[str, str]:
     """The backend of every operator, from a choice such as `triton` or `rms_norm:triton+gemv:torch`.
 

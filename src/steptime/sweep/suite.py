@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from steptime.formats.cases import beside, read_cases
+from steptime.formats.cases import read_cases
+from steptime.formats.field_cells import beside
 from steptime.measurement.environment import Hardware, TorchDevice, resolved_name
 from steptime.spec.case import CASE_TYPES, Case
 from steptime.spec.device import LOCAL
