@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "ui"))
 from calculator_page import DESKTOP, chromium, settle, static_host, steptime_ui
 
 TARGET_MS = 100
-LENGTHS = [str(length) for length in range(500, 2500, 100)]
+LENGTHS = [str(length) for length in range(550, 2550, 100)]
 DEVICES = ("l40s", "a100-sxm-80gb", "h200-sxm", "b200", "rtx-5090", "rtx-3090", "l4")
 MODELS = ("qwen3-4b", "llama-3.2-1b", "qwen3-32b", "llama-3.1-70b", "qwen3-30b-a3b", "deepseek-v3", "llama-3.2-3b")
 AT_A_RATE = "serve?model=qwen3-8b&device=h100-sxm&rate=5&new_tokens=200"
