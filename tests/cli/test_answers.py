@@ -58,13 +58,19 @@ def test_a_sweep_of_job_sizes_has_no_winner(cli):
 def test_a_sweep_of_rates_leads_with_the_most_that_the_server_holds(cli):
     out = cli("predict serve llama-3.2-1b --device l4 --rate 1,2,500 --requests 200").out
     assert out.startswith("Highest rate without overload: 2 requests/s")
-    assert "(requests/s)" in out
+    assert "(req/s)" in out
 
 
 def test_a_row_of_a_sweep_has_the_memory_that_the_case_has_alone(cli):
     command = "predict train gpt2 --device l4 --seq 512 --batch 4"
     memory = words(cli(command).out).partition(" takes ")[2].partition(" of ")[0]
     assert memory in cli(f"{command},8").out
+
+
+def test_a_note_for_one_of_a_plans_workloads_names_it(cli):
+    out = words(cli("plan train gpt2 --seq 512 --device l4,l40s --tokens 1e6,1e12 --deadline 2h --gpus 16").out)
+    assert "- [a job of 1M tokens] Start the command on all" in out
+    assert "- Prices are from" in out
 
 
 def test_a_plans_table_has_the_rival_that_its_verdict_names(cli):
@@ -88,6 +94,7 @@ def test_an_overloaded_server_never_wins_and_its_warning_names_it(cli):
     outcome = cli("predict serve llama-3.2-1b --device l4 --rate 1,500 --requests 200 --price 1")
     assert outcome.out.startswith("Cheapest: 1 requests/s")
     assert "1 overloaded" in words(outcome.out)
+    assert max(map(len, outcome.out.splitlines())) <= 80
     assert "warning: [500 requests/s] Overloaded" in outcome.err
 
 

@@ -113,7 +113,7 @@ def test_the_commit_and_whether_it_is_dirty(tmp_path):
 
 
 def test_the_caller_of_a_sweep_never_loads_torch():
-    code = "import sys, steptime.api.measure, steptime.api.local; sys.exit('torch' in sys.modules)"
+    code = "import sys, steptime.api.measure, steptime.api.measure_local; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

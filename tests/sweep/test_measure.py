@@ -4,7 +4,7 @@ import pytest
 import tomli_w
 
 import steptime
-from steptime.api.local import measure_local
+from steptime.api.measure_local import measure_local
 from steptime.measurement.processes.messages import Request
 from steptime.prediction.job import prepare
 from steptime.spec.device import load_device, local_device_path

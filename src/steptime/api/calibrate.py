@@ -37,7 +37,7 @@ def calibrate(
     if sources is None:
         if device or host:
             raise SteptimeError("--device and --host describe the rows of --from; remove them to measure this machine")
-        from steptime.api.local import measure_local
+        from steptime.api.measure_local import measure_local
 
         results = measure_local(DEFAULT_BUDGET_S if budget_s is None else budget_s, store, on_note or (lambda _: None))
     elif budget_s is not None:

@@ -95,8 +95,12 @@ def _add_predictions(summaries: Sequence[Summary], profile: Profile) -> list[str
             errors.append(prediction.message)
         else:
             summary.prediction = prediction
-    notes = [f"Predicted an even sample of {len(chosen):,} of {len(wanted):,} cases."] * (len(chosen) < len(wanted))
-    return notes + [f"Cases with no prediction: {len(errors):,}. The first: {error[:400]}" for error in errors[:1]]
+    notes = []
+    if len(chosen) < len(wanted):
+        notes.append(f"Predicted an even sample of {len(chosen):,} of {len(wanted):,} cases.")
+    if errors:
+        notes.append(f"Cases with no prediction: {len(errors):,}. The first: {errors[0][:400]}")
+    return notes
 
 
 def _explain_some(summaries: Sequence[Summary], profile: Profile) -> list[tuple[Summary, Explanation]]:

@@ -46,7 +46,7 @@ def measured_view(results: Sequence[Result]) -> list[Block]:
 def _verdict(results: Sequence[Result]) -> Headline:
     run = [result for result in results if result.source != "predicted"]
     if not run:
-        return Headline("Nothing was measured; the figures are predictions.")
+        return Headline("Nothing was measured; any figures below are predictions.")
     if faults := sum(result.status in ("failed", "error") for result in run):
         return Headline(f"{faults:,} of {counted(len(results), 'run')} failed.", "bad")
     sound = [result for result in run if result.status == "ok"]

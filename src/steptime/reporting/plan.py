@@ -33,7 +33,9 @@ def write_plan(plan: Plan, format: Format, *, in_full: bool = False) -> None:
         headline = plan_headline(each)
         introduction = "" if _is_local(each) else "Confirm with: "
         lines += [headline.text, *headline.remarks, *(introduction + command for command in each.commands)]
-    lines += _assumptions(plan, in_full=True) if in_full else [*_notes(plan), *_evidence(plan, in_full=False)]
+    lines += (
+        _assumptions(plan, in_full=True) if in_full else [*_notes(plan, in_full=True), *_evidence(plan, in_full=False)]
+    )
     sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
 
 
@@ -103,17 +105,18 @@ def _assumptions(plan: Plan, *, in_full: bool) -> list[str]:
         model = subject({"model": shared.get("model")})
         brief = in_brief(shared, (*chosen, *(_LOCAL_SIZES if _is_local(plan) else ())))
         settings = f"Assumes {', '.join(filter(None, (model, brief)))}."
-    notes = [note for note in _notes(plan) if in_full or not isinstance(note, Detail)]
     limits = [f"Searched within {limits_in_words(plan, plan.limits)}."] if plan.limits else []
-    return [*limits, settings, *notes, *_evidence(plan, in_full=in_full)]
+    return [*limits, settings, *_notes(plan, in_full=in_full), *_evidence(plan, in_full=in_full)]
 
 
-def _notes(plan: Plan) -> list[str]:
-    notes: list[str] = []
+def _notes(plan: Plan, *, in_full: bool) -> list[str]:
+    """One that holds for only some of the workloads says which."""
+    notes = []
     for each in plan.workloads:
-        notes += each.notes
-        for cap in each.caps if each.best else ():
-            notes.append(cap if all(cap in other.caps for other in plan.workloads) else _labelled(each, cap))
+        for note in (*each.notes, *(each.caps if each.best else ())):
+            is_shared = all(note in (*other.notes, *other.caps) for other in plan.workloads)
+            if in_full or not isinstance(note, Detail):
+                notes.append(note if is_shared else _labelled(each, note))
     return list(dict.fromkeys(notes))
 
 

@@ -148,11 +148,9 @@ def _row(result: Result, varying: Sequence[str], metrics: Sequence[str], ranged:
     if bounds := next(filter(None, map(result.interval, [ranged] if ranged else TIMINGS)), None):
         row[INTERVAL] = plus_minus(bounds)
     if result.fits is not None or (result.source == "predicted" and result.status == "ok"):
-        row["fits"] = fit_word(result)
+        row["fits"] = "overloaded" if result.fits and is_overloaded(result) else fit_word(result)
     if result.status != "ok" and not _is_hypothetical(result):
         row["status"] = result.status
-    elif result.fits and is_overloaded(result):
-        row["status"] = "overloaded"
     return row
 
 

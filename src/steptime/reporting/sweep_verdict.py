@@ -14,9 +14,9 @@ from steptime.spec.result import Result
 _COSTS = {"cost_per_million_tokens": ("Cheapest", " a million tokens"), "cost": ("Cheapest", "")}
 _THROUGHPUTS = {
     "tokens_per_s": ("Most throughput", " tokens/s"),
-    "gflops": ("Most throughput", " GFLOP/s"),
     "gbps": ("Most throughput", " GB/s"),
 }
+_ARITHMETIC = {"gflops": ("Most throughput", " GFLOP/s")}
 _TIMES = {
     "total_ms": ("Fastest", " a request"),
     "step_ms": ("Fastest", " a step"),
@@ -70,6 +70,8 @@ def _winners(usable: Sequence[Result], columns: Sequence[str]) -> Iterator[str]:
     elif paced or any(getattr(result.case, "trace", None) for result in usable):
         # A server that keeps up with a given load makes as many tokens however fast it is.
         yield from _best(usable, columns, _TIMES)
+    elif all(getattr(result.case, "op", "") in ("gemm", "attention") for result in usable):
+        yield from _best(usable, columns, _ARITHMETIC)
     else:
         yield from _best(usable, columns, _THROUGHPUTS | _TIMES)
 

@@ -30,7 +30,7 @@ _HEADINGS = {
 }
 _FIELD_UNITS = {
     **dict.fromkeys(("seq", "mean_seq", "prompt", "max_len"), "tokens"),
-    "rate": "requests/s",
+    "rate": "req/s",
     "price": "$/GPU-h",
 }
 

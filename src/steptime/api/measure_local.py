@@ -25,7 +25,7 @@ from steptime.sweep.sweep import Options, Sweep
 
 
 def measure_local(
-    budget_s: float = 180.0,
+    budget_s: float,
     store: PathLike | None = None,
     progress: Callable[[str], object] = lambda line: None,
 ) -> list[Result]:
