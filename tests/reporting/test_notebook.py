@@ -58,6 +58,11 @@ ANSWERS = {
     "empty": (lambda _: Results(), "0 results", "0 results"),
     "plan": (lambda _: steptime.plan(JOB, deadline="10h", **SEARCH), "Cheapest: ", "the deadline of 10 h"),
     "no winner": (lambda _: steptime.plan(JOB, deadline="1s", **SEARCH), "Nothing meets", "Nothing meets"),
+    "a plan's fleet": (
+        lambda _: steptime.plan(Generate(model="llama-3.2-1b"), device="l4", gpus=1, rate=1, price=3).best,
+        "fits",
+        "GPUs in all: 1, for $3.00 an hour",
+    ),
     "local plan": (
         lambda _: steptime.plan(Generate(model="llama-3.2-1b", engine="llama.cpp", device="rtx-4090")),
         "Run q8_0",

@@ -132,7 +132,10 @@ def verdict_of(result: Result) -> Headline:
 
 
 def _totals(result: Result) -> Iterator[str]:
-    if result.hours:
+    if result.cost is not None and "total_gpus" in result.tags:
+        # One of a plan's fleets, which is priced by the hour.
+        yield f"GPUs in all: {result.tags['total_gpus']}, for {quantity('cost', result.cost)} an hour."
+    elif result.hours:
         cost = "" if result.cost is None else f" and costs {quantity('cost', result.cost)}"
         yield f"The job takes {quantity('hours', result.hours)}{cost}."
     elif result.cost_per_million_tokens is not None:
