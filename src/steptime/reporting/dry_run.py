@@ -31,8 +31,8 @@ def write_dry_runs(answers: Sequence[DryRun], format: Format, *, breakdown: bool
 def share_tables(answer: DryRun, where: str = "") -> Iterator[Grid]:
     yield _table(answer, f"Module{where}", _leading(answer.modules), "(outside any module)")
     yield _table(answer, f"Source line{where}", _leading(answer.lines), "(no line)")
-    unmodelled = _table(answer, "Priced only by its bytes", answer.unmodelled, "")
-    yield unmodelled._replace(columns=unmodelled.headings[:-1])
+    title = "Priced only by its bytes"
+    yield _table(answer, title, answer.unmodelled, "")._replace(columns=(title, "kernel time", "of step"))
 
 
 def dry_run_row(answer: DryRun, *, breakdown: bool = False) -> Row:
