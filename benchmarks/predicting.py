@@ -2,7 +2,7 @@
 
 python benchmarks/predicting.py [--only case,command,table] [--against REVISION]
 
-With --against, the in-process figures are taken beside those of that git revision, in alternating rounds.
+With --against, the first two are taken beside those of that git revision, in alternating rounds.
 """
 
 import argparse
@@ -21,9 +21,15 @@ from pathlib import Path
 
 import steptime
 
+SOURCE = Path(steptime.__file__).parents[1]
 STEPTIME = [sys.executable, "-m", "steptime"]
 IMPORTS = [sys.executable, "-c", "import typer, rich.table, pydantic, numpy"]
 PREDICT = "predict train llama-3.1-8b --device h100-sxm --method lora --batch 4 --seq 2048 --tokens 2e9 --price 2.50"
+COMMANDS = {
+    "predict train": f"{PREDICT} --checkpointing",
+    "predict train that does not fit, with its remedies": PREDICT,
+    "predict generate": "predict generate llama-3.1-8b --device h100-sxm --batch 16 --prompt 2000",
+}
 MODELS = ["llama-3.1-8b", "qwen3-8b", "mixtral-8x7b", "gpt2"]
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 
@@ -34,8 +40,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def command_seconds(command: Sequence[str]) -> float:
-    return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+def command_seconds(command: Sequence[str], source: Path = SOURCE) -> float:
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    return seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=environment))
 
 
 def random_rows(count: int, models: Sequence[str], seed: int = 0) -> list[dict[str, object]]:
@@ -124,14 +131,23 @@ def against(revision: str, folder: Path, rounds: int = 5) -> None:
     for name in pairs[0][0]:
         then, now = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
         print(f"| {name} | {then:.2f} | {now:.2f} | {then / now:.2f}x |")
+    whole_commands({revision: folder / "src", "now": SOURCE})
 
 
-def whole_command(_: Path) -> None:
-    # pip compiles what it installs, but an editable checkout may have no bytecode yet.
-    compileall.compile_dir(Path(steptime.__file__).parent, quiet=1)
-    pairs = [(command_seconds(IMPORTS), command_seconds([*STEPTIME, *PREDICT.split()])) for _ in range(11)]
-    imports, command = (statistics.median(column) for column in zip(*pairs, strict=True))
-    print(f"imports alone {1e3 * imports:.0f} ms, predict {1e3 * command:.0f} ms: {command / imports:.2f}x")
+def whole_commands(sources: dict[str, Path], rounds: int = 31) -> None:
+    """Each figure is the median of the rounds' ratios, since the machine's speed drifts between rounds."""
+    for source in sources.values():
+        # pip compiles what it installs, but a checkout may have no bytecode yet.
+        compileall.compile_dir(source / "steptime", quiet=1)
+    print(f"| times the imports | {' | '.join(sources)} |\n|---{'|--:' * len(sources)}|")
+    for name, line in COMMANDS.items():
+        ratios = []
+        for _ in range(rounds):
+            imports = command_seconds(IMPORTS)
+            ratios.append(
+                [command_seconds([*STEPTIME, *line.split()], source) / imports for source in sources.values()]
+            )
+        print(f"| {name} |", *(f"{statistics.median(column):.2f} |" for column in zip(*ratios, strict=True)))
 
 
 def long_tables(folder: Path) -> None:
@@ -146,7 +162,7 @@ def long_tables(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"case": in_process, "command": whole_command, "table": long_tables}
+    parts = {"case": in_process, "command": lambda _: whole_commands({"now": SOURCE}), "table": long_tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--against", metavar="REVISION")

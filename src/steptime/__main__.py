@@ -1,5 +1,6 @@
 """The `steptime` command, which `python -m steptime` also runs."""
 
+import atexit
 import gc
 import io
 import os
@@ -15,15 +16,23 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name with a letter that the locale lacks must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Handlers run last to first, so this one follows those of every library.
+    statuses: list[int] = []
+    atexit.register(_leave_at_once, statuses)
     try:
         from steptime.cli.main import run
     except KeyboardInterrupt:
         sys.exit(130)
-    status = run(sys.argv[1:])
-    # Skipping the last collection saves a tenth of a short command, but Triton would report its objects as leaks.
-    if "triton" not in sys.modules:
-        gc.freeze()
-    sys.exit(status)
+    statuses.append(run(sys.argv[1:]))
+    sys.exit(statuses[0])
+
+
+def _leave_at_once(statuses: list[int]) -> None:
+    """Freeing every module would take a tenth of a short command. A command that crashed has no status."""
+    if statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])
 
 
 if __name__ == "__main__":

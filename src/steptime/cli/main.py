@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from steptime.cli.options import drop_untyped_fields, examples, fill_bare_flags, say
+from steptime.cli.options import examples, fill_bare_flags, say, without_untyped_fields
 from steptime.spec.errors import SteptimeError, suggest
 from steptime.spec.version import __version__
 
@@ -47,10 +47,10 @@ class _LazyCommands(TyperGroup):
         inner, words = module.app, self._typed[1:]
         named = [info for info in inner.registered_commands if words and _name_of(info) == words[0]]
         if named and len(inner.registered_commands) > 1 and not inner.registered_groups:
-            inner = copy(inner)
-            inner.registered_commands = named
+            inner, info = copy(inner), copy(named[0])
+            info.callback = without_untyped_fields(info.callback, words[1:])
+            inner.registered_commands = [info]
             command: Any = typer.main.get_group(inner)
-            drop_untyped_fields(command.commands[words[0]], words[1:])
         else:
             command = typer.main.get_command(inner)
         command.name = cmd_name

@@ -92,20 +92,33 @@ def case_flags(case_type: type[BaseCase], panel: str | None = None) -> Callable[
             *(parameter for parameter in own.values() if parameter.name != "fields"),
             *(_parameter(name, declared.get(name), panel) for name in names),
         ]
-        with_fields.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_fields.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         with_fields.field_names = frozenset(names)  # type: ignore[attr-defined]
-        return with_fields
+        return _with_parameters(with_fields, parameters)
 
     return decorate
 
 
-def drop_untyped_fields(command: Any, args: Sequence[str]) -> None:
-    """Spare `command` the checking of fields that `args` leave out. Help and hints for a misspelt flag need all."""
+def without_untyped_fields(command: Any, args: Sequence[str]) -> Any:
+    """`command` without the fields that `args` leave out. Help and hints for a misspelt flag need them all."""
     typed = {arg.partition("=")[0] for arg in args if arg.startswith("-")}
-    if typed <= {option for parameter in command.params for option in parameter.opts}:
-        fields = getattr(command.callback, "field_names", ())
-        command.params = [one for one in command.params if one.name not in fields or typed.intersection(one.opts)]
+    parameters = inspect.signature(command).parameters
+    if not typed <= set(map(flag, parameters)):
+        return command
+    fields = getattr(command, "field_names", ())
+    kept = [one for name, one in parameters.items() if name not in fields or flag(name) in typed]
+    return _with_parameters(command, kept)
+
+
+def _with_parameters(function: Command, parameters: list[inspect.Parameter]) -> Command:
+    """A wrapper of `function` in which Typer sees `parameters`."""
+
+    @wraps(function)
+    def wrapper(**arguments: Any) -> None:
+        function(**arguments)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
 
 
 def fill_bare_flags(args: list[str]) -> list[str]:

@@ -4,9 +4,10 @@ Parsing every layer would take longer than a prediction. `write_fit` puts a blan
 each line, so a prediction picks the few tables that it needs by their text, and parses only those.
 """
 
-import tomllib
 from functools import cache, lru_cache
 from pathlib import Path
+
+import tomli
 
 from steptime.prediction.fit_record import Fit, Values
 from steptime.prediction.profile_file import fit_from, known_values, toml_key, toml_value
@@ -29,7 +30,7 @@ def read_part(layers: Layers, *headers: str, **keys: str) -> Fit:
     fit = Fit()
     for path in layers:
         if text := _text(path, headers, keys):
-            fit = fit_from(tomllib.loads(text)).over(fit)
+            fit = fit_from(tomli.loads(text)).over(fit)
     return fit
 
 
@@ -37,7 +38,7 @@ def read_host(layers: Layers, host: str) -> dict[str, Values]:
     """A host's constants with each device."""
     found: dict[str, Values] = {}
     for path in layers:
-        tables = tomllib.loads(_text(path, (f"[host.{toml_key(host)}.",), {}))
+        tables = tomli.loads(_text(path, (f"[host.{toml_key(host)}.",), {}))
         for device, section in tables.get("host", {}).get(host, {}).items():
             found[device] = found.get(device, {}) | known_values(section)
     return found

@@ -18,8 +18,8 @@ from steptime.spec.dtypes import PRECISIONS
 from steptime.spec.errors import SteptimeError
 from steptime.spec.result import Result
 
-# Enough to share numpy's overhead, and few enough that the graphs stay in the CPU's cache and memory stays flat.
-_CHUNK_CASES = 512
+# Enough to share numpy's overhead, and few enough that memory stays flat.
+_CHUNK_CASES = 2048
 
 
 def predict_cases(cases: Iterable[Case], profile: Profile) -> list[Result]:

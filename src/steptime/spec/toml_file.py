@@ -1,9 +1,10 @@
 """Reads the TOML files that users write, each of which may state its format version."""
 
-import tomllib
 from io import StringIO
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from steptime.spec.errors import SteptimeError
 
@@ -16,7 +17,7 @@ def read_toml(path: Path, what: str, version: int) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise SteptimeError(f"{what} {path} is over {_MAX_FILE_BYTES // 2**20} MiB")
-        document = tomllib.loads(StringIO(_text(path), newline=None).read())
+        document = tomli.loads(StringIO(_text(path), newline=None).read())
     except OSError as error:
         raise SteptimeError(f"cannot read {what} {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

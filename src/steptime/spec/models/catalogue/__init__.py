@@ -5,10 +5,11 @@ Finding a model thus opens no other model's file.
 """
 
 import re
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 FOLDER = Path(__file__).parent
 
@@ -26,7 +27,7 @@ def has_name(name: str) -> bool:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    fields = tomllib.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    fields = tomli.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
     config: dict[str, Any] = fields["config"]
     # TOML has no null, and a null differs from an omitted key, which takes the family's default.
     config.get("text_config", config).update(dict.fromkeys(fields.get("null_keys", ())))
