@@ -279,3 +279,9 @@ def test_a_chips_larger_version_trains_about_as_fast_or_faster(device, relative)
 )
 def test_an_answer_that_the_usual_tools_would_not_reach_says_so(model, fields, words):
     assert words in " ".join(predict(model, **fields).warnings)
+
+
+def test_the_bound_on_deepspeeds_extra_state_is_rounded_up():
+    # 124M parameters at 12 more bytes, over 8 GPUs, are 0.17 GiB.
+    result = steptime.predict(steptime.Train(model="gpt2", device="l4", seq=512, gpus=8, sharding="zero2"))
+    assert any("needs up to 1 GiB more" in warning for warning in result.warnings)

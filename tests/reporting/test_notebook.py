@@ -168,3 +168,10 @@ def test_a_report_of_a_plan_with_no_winner_says_why(tmp_path):
     (card,) = cards(steptime.plan(JOB, name=[MARKUP], deadline="1s", **SEARCH), folder=tmp_path)
     assert "Nothing meets the deadline of 1 s" in card
     assert MARKUP in card
+
+
+def test_an_explanation_has_a_short_repr_with_its_totals():
+    case = JOB.replace(device="l4")
+    text = repr(steptime.explain(case))
+    assert len(text) < 120
+    assert f"{steptime.predict(case).step_ms:,.3f} ms" in text

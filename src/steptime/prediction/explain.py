@@ -41,6 +41,10 @@ class Explanation:
     capacity_bytes: int
     assumptions: tuple[str, ...]
 
+    def __repr__(self) -> str:
+        time_ms, peak_gib = sum(part.time_us for part in self.time) / 1e3, sum(self.memory.values()) / 2**30
+        return f"<Explanation: {time_ms:,.3f} ms in {len(self.time)} parts, {peak_gib:.3g} GiB {self.moment}>"
+
 
 def explain_job(job: Job, profile: Profile) -> Explanation:
     constants = profile.constants(job.device, job.case.host)

@@ -154,7 +154,7 @@ def _from_evidence(profile: Profile, case: Situation, items: list[Evidence]) -> 
     if item.device != case.device.name:
         summary = f"Fitted to {runs} on {item.device}"
     elif item.host != host:
-        summary = f"Fitted to {runs} on {item.device} in another host"
+        summary = f"Fitted to {runs} on {item.device} in another machine"
     else:
         place = "" if item.host == UNNAMED_HOST else f" in host {item.host}"
         summary = f"Fitted to {runs} on {item.device}{place}, with {item.error:.0%} error on held-out runs"

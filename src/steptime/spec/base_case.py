@@ -31,7 +31,7 @@ class BaseCase(BaseModel):
         default=None, description="Which size, of a device that is sold in several; by default the largest."
     )
     host: str | None = Field(default=None, description="A label for the machine and its software.")
-    gpus: Count = Field(default=1, description="GPUs in all; for generation, the tensor-parallel size.")
+    gpus: Count = Field(default=1, description="GPUs in all.")
     nodes: Count | None = Field(
         default=None, description="Machines; by default as the device is built, mostly one for each 8 GPUs."
     )

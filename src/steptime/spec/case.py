@@ -29,6 +29,7 @@ class Generate(BaseCase):
     """Generation of a fixed batch."""
 
     kind: Literal["generate"] = "generate"
+    gpus: Count = Field(default=1, description="GPUs that share the model.")
     model: str = Field(description=MODEL_HELP)
     engine: GenerateEngineName = Field(
         default="vllm", description="The inference engine; transformers by default when measuring."

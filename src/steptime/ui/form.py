@@ -27,7 +27,7 @@ _LABELS = {
 _SPELLINGS = {"lora": "LoRA", "dora": "DoRA", "kv": "KV", "gpu": "GPU", "gpus": "GPUs", "cpu": "CPU", "ram": "RAM"}
 # The declarations of these two offer files, which the page never opens.
 _HELP = {
-    "model": "Pick one, type its Hugging Face id, or paste its config.json.",
+    "model": "Pick one, or paste the config.json of any other.",
     "device": "Pick one, or type its name as nvidia-smi gives it.",
 }
 

@@ -1,5 +1,7 @@
 """Says what was assumed about transformers and peft, where the case's fields leave a choice."""
 
+from math import ceil
+
 from steptime.graph.blocks.sdpa import may_pick_cudnn
 from steptime.graph.data_parallel import Scheme
 from steptime.graph.quirks import quirks_of
@@ -67,9 +69,9 @@ def warnings_of(case: Train, architecture: Architecture, setup: PassSetup, weigh
             f"{architecture.family} has no {' or '.join(setup.adapters.absent)}, so peft adapts the other targets."
         )
     if _may_mean_deepspeed(case):
-        extra_gib = weights.trainable_params * _MASTER_COPY_BYTES / case.gpus / 2**30
+        extra_gib = ceil(weights.trainable_params * _MASTER_COPY_BYTES / case.gpus / 2**30)
         notes.append(
-            f"This keeps all state in 16 bits. DeepSpeed does not, and needs up to {extra_gib:.0f} GiB more a GPU;"
+            f"This keeps all state in 16 bits. DeepSpeed does not, and needs up to {extra_gib} GiB more a GPU;"
             f" for it, use precision mixed-{case.precision}."
         )
     mixers = (layer.mixer for layer, _ in architecture.layers)
