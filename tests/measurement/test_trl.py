@@ -166,7 +166,7 @@ def test_what_would_run_as_something_else_is_refused_by_name(fields, hardware, s
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "trl", None)
-    with pytest.raises(SteptimeError, match=r"pip install '\.\[trl\]'"):
+    with pytest.raises(SteptimeError, match=r"pip install 'steptime\[trl\]'"):
         runnable()
 
 
