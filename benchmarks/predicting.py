@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import steptime
 
@@ -97,40 +98,84 @@ def random_generations(count: int, seed: int = 0) -> list[dict[str, object]]:
     ]
 
 
-def one_round() -> None:
-    """Prints milliseconds of CPU time a case, for whichever steptime this process imported."""
-    kinds = {
-        "training": [steptime.Train(**row) for row in random_rows(3400, MODELS)],
-        "generation": [steptime.Generate(**row) for row in random_generations(3400)],
-    }
-    figures = {}
-    for kind, cases in kinds.items():
-        steptime.predict_cases(cases[:100])
-        figures[f"{kind}, in a list"] = cpu_ms(lambda cases=cases: steptime.predict_cases(cases[100:3100])) / 3000
-        alone = [cpu_ms(lambda case=case: steptime.predict(case)) for case in cases[3100:]]
-        figures[f"{kind}, one call each"] = statistics.median(alone)
-    # Other seeds, so that nothing is remembered from the lists above.
-    both = [steptime.Train(**row) for row in random_rows(1500, MODELS, seed=1)]
-    both += [steptime.Generate(**row) for row in random_generations(1500, seed=1)]
-    random.Random(0).shuffle(both)
-    figures["half of each, in one list"] = cpu_ms(lambda: steptime.predict_cases(both)) / len(both)
-    print(json.dumps(figures))
+def trainings(count: int, seed: int) -> list[steptime.Train]:
+    return [steptime.Train(**row) for row in random_rows(count, MODELS, seed)]
 
 
-def against(revision: str, folder: Path, rounds: int = 5) -> None:
+def generations(count: int, seed: int) -> list[steptime.Generate]:
+    return [steptime.Generate(**row) for row in random_generations(count, seed)]
+
+
+def half_of_each(count: int, seed: int) -> list[steptime.Train | steptime.Generate]:
+    cases = [*trainings(count // 2, seed), *generations(count // 2, seed)]
+    random.Random(seed).shuffle(cases)
+    return cases
+
+
+def new_set_ups(count: int, seed: int) -> list[steptime.Train]:
+    """Each has a rank of its own, so no trace of a model serves twice."""
+    return [
+        case.replace(method="lora", lora_rank=seed % 16 * count + index + 1)
+        for index, case in enumerate(trainings(count, seed))
+    ]
+
+
+def list_ms(cases: list) -> float:
+    return cpu_ms(lambda: steptime.predict_cases(cases)) / len(cases)
+
+
+def lone_ms(cases: list) -> float:
+    return statistics.median(cpu_ms(lambda case=case: steptime.predict(case)) for case in cases)
+
+
+class Trial(NamedTuple):
+    draw: Callable[[int, int], list]
+    ms_a_case: Callable[[list], float]
+    cases: int
+    rounds: int
+
+
+TRIALS = {
+    "training, in a list": Trial(trainings, list_ms, cases=3000, rounds=11),
+    "generation, in a list": Trial(generations, list_ms, cases=3000, rounds=11),
+    "half of each, in one list": Trial(half_of_each, list_ms, cases=3000, rounds=11),
+    "training, one call each": Trial(trainings, lone_ms, cases=20, rounds=101),
+    "generation, one call each": Trial(generations, lone_ms, cases=20, rounds=101),
+    "training, a new set-up in every case of a list": Trial(new_set_ups, list_ms, cases=100, rounds=11),
+}
+
+
+def serve_rounds() -> None:
+    """Times whichever steptime this process imported, on each trial that it reads. Every round has new cases."""
+    # The cores of a shared machine run at different speeds, so both versions take the same one.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    for seed, name in enumerate(sys.stdin):
+        trial = TRIALS[name.strip()]
+        print(trial.ms_a_case(trial.draw(trial.cases, seed)), flush=True)
+
+
+def start_worker(source: Path) -> subprocess.Popen:
+    command, environment = [sys.executable, __file__, "--worker"], os.environ | {"PYTHONPATH": str(source)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+
+
+def one_round(worker: subprocess.Popen, trial: str) -> float:
+    print(trial, file=worker.stdin, flush=True)
+    return float(worker.stdout.readline())
+
+
+def against(revision: str, folder: Path) -> None:
+    """The versions take short turns, and a speed-up is the median of their ratios, since the machine's speed drifts."""
     root = Path(__file__).resolve().parents[1]
     archive = subprocess.run(["git", "-C", root, "archive", revision, "src"], check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-
-    def round_of(source: Path) -> dict[str, float]:
-        command, environment = [sys.executable, __file__, "--round"], os.environ | {"PYTHONPATH": str(source)}
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
-
-    pairs = [(round_of(folder / "src"), round_of(root / "src")) for _ in range(rounds)]
     print(f"| ms a case | {revision} | now | speed-up |\n|---|--:|--:|--:|")
-    for name in pairs[0][0]:
-        then, now = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
-        print(f"| {name} | {then:.2f} | {now:.2f} | {then / now:.2f}x |")
+    with start_worker(folder / "src") as old, start_worker(SOURCE) as new:
+        for name, trial in TRIALS.items():
+            pairs = [(one_round(old, name), one_round(new, name)) for _ in range(trial.rounds)]
+            then, now = map(statistics.median, zip(*pairs, strict=True))
+            speed_up = statistics.median(old_ms / new_ms for old_ms, new_ms in pairs)
+            print(f"| {name} | {then:.2f} | {now:.2f} | {speed_up:.2f}x |", flush=True)
     whole_commands({revision: folder / "src", "now": SOURCE})
 
 
@@ -166,11 +211,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(parts))
     parser.add_argument("--against", metavar="REVISION")
-    parser.add_argument("--round", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if args.round:
-            one_round()
+        if args.worker:
+            serve_rounds()
         elif args.against:
             against(args.against, Path(folder))
         else:
