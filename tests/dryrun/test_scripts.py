@@ -1,5 +1,7 @@
 """Scripts as people write them, against sizes that follow from their shapes."""
 
+import resource
+
 import pytest
 
 import steptime
@@ -260,3 +262,13 @@ def test_a_notebooks_step_is_predicted_and_its_model_left_alone():
     assert "as if the model and its inputs were on the GPU" in answer.warnings[0]
     assert torch.equal(model.weight, before)
     assert not optimizer.state
+
+
+def test_a_limit_on_address_space_is_named(dry_run):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (2**39, limits[1]))
+    try:
+        with pytest.raises(SteptimeError, match=r"1 TiB of address space.*ulimit -v"):
+            dry_run(loop("nn.Linear(2, 2).cuda()", "model(torch.ones(2).cuda()).sum().backward()"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)

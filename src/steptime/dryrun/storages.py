@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from steptime.dryrun.recording import LiveBytes, Site
+from steptime.spec.errors import SteptimeError
 
 _ADDRESS_SPACE_BYTES = 2**40
 # Python names Linux's flag only from 3.13. Other systems reserve nothing in any case.
@@ -125,7 +126,14 @@ def label(tensors: Sequence[Tensor | None], part: str, module: str | None = None
 
 class FakeTensors:
     def __init__(self) -> None:
-        self._space = mmap.mmap(-1, _ADDRESS_SPACE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        try:
+            self._space = mmap.mmap(-1, _ADDRESS_SPACE_BYTES, flags=flags)
+        except OSError:
+            raise SteptimeError(
+                f"a dry run needs {_ADDRESS_SPACE_BYTES // 2**40} TiB of address space, which takes no memory, and this"
+                " machine refused it; run it where `ulimit -v` is unlimited and vm.overcommit_memory is not 2"
+            ) from None
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._space))
 
     def make(self, shape: TensorShape, size_bytes: int) -> Tensor:
