@@ -43,8 +43,10 @@ def test_only_settled_cases_earn_a_green_light():
         assert icon in comparison_markdown(Comparison("a", "b", (change("x", "same"), change("y", verdict))))
 
 
-def test_the_terminal_states_differences_beside_the_verdict_and_fits_80_columns(cli, files):
-    lines = cli("compare", *files).out.splitlines()
+def test_the_terminal_states_differences_beside_the_verdict_and_fits_80_columns(cli, files, monkeypatch):
+    # A path is never broken across lines, and a temporary folder's can be of any length.
+    monkeypatch.chdir(files[0].parent)
+    lines = cli("compare base.csv new.csv").out.splitlines()
     assert lines[:2] == ["Regression: 1 slower", "The sides differ in torch: 2.11.0 -> 2.13.0"]
     assert max(map(len, lines)) <= 80
 
