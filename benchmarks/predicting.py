@@ -41,8 +41,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def importing_from(source: Path) -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": str(source)}
+
+
 def command_seconds(command: Sequence[str], source: Path = SOURCE) -> float:
-    environment = os.environ | {"PYTHONPATH": str(source)}
+    environment = importing_from(source)
     return seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=environment))
 
 
@@ -62,18 +66,6 @@ def random_rows(count: int, models: Sequence[str], seed: int = 0) -> list[dict[s
         }
         for _ in range(count)
     ]
-
-
-def in_process(folder: Path) -> None:
-    print("layers  ms a case: in a list  one call each")
-    for layers in (4, 32, 1000):
-        config = folder / f"{layers}.json"
-        config.write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
-        cases = [steptime.Train(**row) for row in random_rows(2400, [str(config)])]
-        steptime.predict_cases(cases[:100])
-        together = seconds(lambda cases=cases: steptime.predict_cases(cases[100:2100])) / 2000
-        alone = statistics.median(seconds(lambda case=case: steptime.predict(case)) for case in cases[2100:])
-        print(f"{layers:6}  {1e3 * together:20.2f}  {1e3 * alone:13.2f}")
 
 
 def cpu_ms(work: Callable[[], object]) -> float:
@@ -114,6 +106,7 @@ def half_of_each(count: int, seed: int) -> list[steptime.Train | steptime.Genera
 
 def new_set_ups(count: int, seed: int) -> list[steptime.Train]:
     """Each has a rank of its own, so no trace of a model serves twice."""
+    # Ranks start again after 16 rounds, which is more than the trial has, so that they stay of a likely size.
     return [
         case.replace(method="lora", lora_rank=seed % 16 * count + index + 1)
         for index, case in enumerate(trainings(count, seed))
@@ -126,6 +119,16 @@ def list_ms(cases: list) -> float:
 
 def lone_ms(cases: list) -> float:
     return statistics.median(cpu_ms(lambda case=case: steptime.predict(case)) for case in cases)
+
+
+def in_process(folder: Path) -> None:
+    print("layers  CPU ms a case: in a list  one call each")
+    for layers in (4, 32, 1000):
+        config = folder / f"{layers}.json"
+        config.write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
+        cases = [steptime.Train(**row) for row in random_rows(2400, [str(config)])]
+        steptime.predict_cases(cases[:100])
+        print(f"{layers:6}  {list_ms(cases[100:2100]):24.2f}  {lone_ms(cases[2100:]):13.2f}")
 
 
 class Trial(NamedTuple):
@@ -155,7 +158,7 @@ def serve_rounds() -> None:
 
 
 def start_worker(source: Path) -> subprocess.Popen:
-    command, environment = [sys.executable, __file__, "--worker"], os.environ | {"PYTHONPATH": str(source)}
+    command, environment = [sys.executable, __file__, "--worker"], importing_from(source)
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
 
