@@ -20,7 +20,7 @@ from steptime.ui.site import page_files
 PYODIDE = "pyodide@314.0.8"
 # Compiled wheels must be built for that release's Python and ABI. numpy has no earlier wheel for it on PyPI.
 _WHEEL_TAGS = ("--python-version", "3.14", "--implementation", "cp", "--platform", "pyemscripten_2026_0_wasm32")
-_WHEELS = ("numpy==2.6.0rc1", "pydantic==2.14.4", "beautifulsoup4==4.15.0", "tomli==2.5.0")
+_WHEELS = ("numpy==2.6.0", "pydantic==2.14.4", "beautifulsoup4==4.15.0", "tomli==2.5.0")
 _RUNTIME_SCRIPTS = ("pyodide.mjs", "pyodide.asm.mjs")
 _RUNTIME_DATA = ("pyodide.asm.wasm", "python_stdlib.zip", "pyodide-lock.json")
 _PACKAGES = "packages.zip"
