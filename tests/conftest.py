@@ -12,6 +12,9 @@ from steptime.cli.main import run
 
 # Tests run side by side, and threads that fight over cores are far slower than one each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Under any of these, Typer colours its help even where there is no terminal.
+for name in ("GITHUB_ACTIONS", "FORCE_COLOR", "PY_COLORS"):
+    os.environ.pop(name, None)
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
