@@ -16,7 +16,7 @@ import pytest
 MIB = 2**20
 #: Where .ci/run installs llama.cpp.
 INSTALLED = Path(__file__).resolve().parents[2] / ".venv" / "llama.cpp" / "bin"
-_MODEL_TYPES = {"llama": "llama", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
+_MODEL_TYPES = {"qwen3": "qwen3", "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,9 @@ class Shape:
 
     def write_config(self, path):
         """The same model, as transformers describes it."""
+        as_llama = "mixtral" if self.experts else "mistral" if self.window else "llama"
         config = {
-            "model_type": "mixtral" if self.family == "llama" and self.experts else _MODEL_TYPES[self.family],
+            "model_type": as_llama if self.family == "llama" else _MODEL_TYPES[self.family],
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
             "intermediate_size": self.width,

@@ -74,6 +74,7 @@ SLIDING = Shape("gemma3", layers=12, hidden=512, width=2048, heads=4, kv_heads=1
         (Shape("qwen3moe", experts=16), {"max_len": 2048}),
         (Shape(experts=8), {"max_len": 4096, "attention": "eager", "ubatch": 1024}),
         (SLIDING, {"max_len": 8192}),
+        (Shape(window=512), {"max_len": 8192}),
         (SLIDING, {"max_len": 4096, "attention": "eager"}),
     ],
 )

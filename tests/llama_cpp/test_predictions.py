@@ -42,6 +42,42 @@ def test_the_cache_is_allocated_whole_in_its_type():
     assert memory(max_len=16384 - 255, kv_dtype="q8_0", batch=3)["kv_cache"] == 3 * values * 34 / 32
 
 
+@pytest.mark.parametrize(("model", "kv_heads", "head_dim"), [("mistral-7b", 8, 128), ("phi-3-mini-4k", 32, 96)])
+def test_a_window_that_llama_cpp_ignores_saves_no_cache(model, kv_heads, head_dim):
+    assert memory(model, max_len=32768)["kv_cache"] == 32 * 2 * kv_heads * head_dim * 32768 * 2
+
+
+def test_pooled_keys_grow_with_the_context():
+    """21 layers keep a key of 512 and an index of 128 for every 4 tokens, and 20 a key for every 128."""
+    short, long = (memory("deepseek-v4-flash", max_len=length)["kv_cache"] for length in (4096, 2**20))
+    assert long - short == (2**20 - 4096) * 2 * (21 * (512 + 128) / 4 + 20 * 512 / 128)
+
+
+def test_a_cache_in_32_bits_takes_twice_as_long_to_read():
+    def attention_us(kv_dtype):
+        time = steptime.explain(case(prompt=32768, kv_dtype=kv_dtype)).time
+        return sum(part.time_us for part in time if (part.stage, part.role) == ("decode", "attention"))
+
+    assert attention_us("f32") / attention_us("f16") == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("device", ["m4-pro-20c", "ryzen-ai-max-395", "ryzen-9-7950x"])
+def test_ram_that_is_the_devices_own_memory_is_never_ignored(device):
+    with pytest.raises(SteptimeError, match="give memory_gb 32"):
+        predict(device=device, ram_gb=32)
+    assert predict(device=device, ram_gb=64, memory_gb=64).fits
+
+
+def test_a_rams_transfer_rate_is_not_taken_for_its_bandwidth():
+    with pytest.raises(SteptimeError, match=r"looks like MT/s.* 51\.2 GB/s"):
+        case(ram_gbps=3200)
+
+
+def test_a_servers_ram_is_said_to_outrun_the_assumed_cpu():
+    warned = [any("desktop's" in line for line in predict(gpu_layers=1, ram_gbps=gbps).warnings) for gbps in (96, 460)]
+    assert warned == [False, True]
+
+
 def test_offloading_moves_bytes_to_the_host_and_loses_none():
     def held(**fields):
         parts = memory("qwen3-30b-a3b", **fields)

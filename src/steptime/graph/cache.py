@@ -34,7 +34,7 @@ def request_cache(model: Architecture, setup: PassSetup) -> RequestCache:
             state += count * state_bytes(setup, mixer)
         elif isinstance(mixer, Attention):
             by_window[mixer.window] += count * token_bytes(setup, mixer)
-            if further := _further_token_bytes(setup, mixer):
+            if further := further_token_bytes(setup, mixer):
                 by_window[None] += count * further
         elif mixer:
             by_window[None] += count * token_bytes(setup, mixer)
@@ -65,7 +65,7 @@ def _head_bytes(mixer: Attention, size: float) -> float:
     return mixer.head_dim * (1 + 1 / 64) + mixer.rotary_dim if size == 1 else mixer.head_dim * size
 
 
-def _further_token_bytes(setup: PassSetup, mixer: Attention) -> float:
+def further_token_bytes(setup: PassSetup, mixer: Attention) -> float:
     """What no window limits: pooled keys, and an indexer's keys."""
     pooled = token_bytes(setup, mixer) if mixer.compression else 0
     indexed = mixer.indexer.head_dim * DTYPE_BYTES[setup.kv_dtype] if mixer.indexer else 0

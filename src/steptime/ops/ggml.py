@@ -57,7 +57,7 @@ class GgmlAttention(NamedTuple):
     scores: float
     #: Multiply-adds for each score.
     width: int
-    #: The cache that is read, as if it were in 16 bits.
+    #: The cache that is read, at 16 bits a value or more.
     bytes: float
     flash: bool
     decodes: bool

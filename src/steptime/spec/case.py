@@ -23,6 +23,8 @@ from steptime.spec.train import Sharding as Sharding
 from steptime.spec.train import Train as Train
 
 _SHARED_QUANTIZATIONS, _SHARED_KV_DTYPES = (None, *get_args(Quantization)), (None, *get_args(KvDtype))
+# The slowest DDR4. As GB/s it is more than any host has: two sockets of 12 channels at 8,800 MT/s make 1,690.
+_LEAST_RAM_MTS = 2133
 
 
 class Generate(BaseCase):
@@ -80,6 +82,11 @@ class Generate(BaseCase):
 
     @model_validator(mode="after")
     def _check_gguf(self) -> Self:
+        if self.ram_gbps and self.ram_gbps >= _LEAST_RAM_MTS:
+            raise ValueError(
+                f"ram_gbps {self.ram_gbps:g} looks like MT/s; two channels at that speed make"
+                f" {self.ram_gbps * 2 * 8 / 1000:g} GB/s"
+            )
         if self.reads_gguf:
             return self
         own = [name for name in GGUF_FIELDS if self.__dict__[name] is not None]

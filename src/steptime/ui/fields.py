@@ -19,7 +19,7 @@ from steptime.ui.unmodelled import Unmodelled
 #: What the equal command calls a config.json that was pasted.
 PASTED_MODEL = "pasted-model.json"
 #: The fields that hold for one device only, and so are dropped when another is tried.
-OF_THE_DEVICE = ("price", "memory_gb", "network_gbit", "nvlink_domain", "backend", "host")
+OF_THE_DEVICE = ("price", "memory_gb", "ram_gb", "network_gbit", "nvlink_domain", "backend", "host")
 _MOST_CHARACTERS = 1000
 _PASTE_INSTEAD = "pick a model from the list, or paste the text of its config.json"
 

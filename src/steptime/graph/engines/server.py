@@ -21,6 +21,7 @@ from steptime.spec.blocks import Experts, LatentAttention
 from steptime.spec.case import Generate, Serve
 from steptime.spec.device import Device
 from steptime.spec.dtypes import DTYPE_BYTES
+from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
 from steptime.spec.models.load import hub_id_of, load_architecture
 
@@ -100,7 +101,9 @@ class ServerEngine(GenerateEngine):
 
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
         if device.type != "gpu":
-            raise SteptimeError(f"{self.name} is modelled on GPUs only; use engine transformers or native")
+            raise SteptimeError(
+                f"{self.name} is modelled on GPUs only; use engine {GGUF_ENGINE}, transformers or native"
+            )
         return FUSED_DECODER._replace(
             residual_in_norm=True,
             attention="serving",

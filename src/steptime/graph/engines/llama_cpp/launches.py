@@ -18,6 +18,7 @@ from steptime.ops.gemm import Gemm
 from steptime.ops.ggml import Build, GgmlAttention, GgmlCopy, GgmlMatmul, GgmlStream, Packing
 from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Experts
+from steptime.spec.gguf_types import TENSOR_TYPES
 
 # From this many tokens, the GPU multiplies by the CPU's weights too, after copying them (GGML_OP_OFFLOAD_MIN_BATCH).
 _LEAST_OFFLOADED_TOKENS = 32
@@ -153,7 +154,9 @@ def _attention(loaded: LoadedModel, op: FusedAttention, build: Build, sequences:
         # Plain matmuls skip nothing that is masked: the rest of the ubatch, and the padding of the cache.
         pairs += op.q_len * max(queries, CELL_PADDING) / 2
     width = op.head_dim + (op.v_dim or op.head_dim)
-    cache_bytes = op.batch * pairs / queries * op.kv_heads * (op.head_dim if op.shared_kv else width) * _FP16.size
+    # A quantised cache has fewer bytes but must be unpacked, so it is taken to be no faster than one in 16 bits.
+    value_bytes = max(TENSOR_TYPES[loaded.settings.cache_type].size, _FP16.size)
+    cache_bytes = op.batch * pairs / queries * op.kv_heads * (op.head_dim if op.shared_kv else width) * value_bytes
     scores, calls = op.batch * op.heads * pairs, ceil(op.batch * op.q_len / ubatch)
     kernel = GgmlAttention(build, scores / calls, width, cache_bytes / calls, flash, decodes=op.q_len == 1)
     yield Launch(kernel, "attention", calls)

@@ -1,7 +1,7 @@
 """A model as llama.cpp loads it: which layers and experts go to which GPU, and which stay with the CPU."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -11,11 +11,14 @@ from steptime.graph.engines.llama_cpp.weights import GgufWeights, LayerTensors, 
 from steptime.graph.replica import Replica
 from steptime.graph.setup import FUSED_DECODER, PassSetup
 from steptime.spec.architecture import Architecture, Layer
+from steptime.spec.blocks import Attention
 from steptime.spec.device import Device
 
 KERNELS = FUSED_DECODER._replace(joins_projections=False, separate_bias=True, attention="flash2", cache="contiguous")
 # Activations are fp32 between kernels. `memory.py` rescales the cache for its own type.
 SETUP = PassSetup(KERNELS, dtype="fp32", matmul="fp32", weight_dtype="fp32", kv_dtype="fp16")
+# It ignores the sliding window of a family whose name starts so, and caches every token (its src/models/).
+_NEVER_SLIDING = ("mistral", "ministral", "mixtral", "phi", "qwen", "smollm3", "starcoder2")
 
 
 class PlacedLayer(NamedTuple):
@@ -99,4 +102,15 @@ class LoadedModel(Replica):
 
 @lru_cache(maxsize=1024)
 def load_model(model: Architecture, device: Device, settings: LoadSettings, weights: GgufWeights) -> LoadedModel:
-    return LoadedModel(model, model, device, SETUP, weights.tensor_bytes, settings=settings, weights=weights)
+    return LoadedModel(model, _as_run(model), device, SETUP, weights.tensor_bytes, settings=settings, weights=weights)
+
+
+@lru_cache(maxsize=256)
+def _as_run(model: Architecture) -> Architecture:
+    if not model.family.startswith(_NEVER_SLIDING):
+        return model
+    return replace(model, layers=tuple((_without_window(layer), count) for layer, count in model.layers))
+
+
+def _without_window(layer: Layer) -> Layer:
+    return replace(layer, mixer=replace(layer.mixer, window=None)) if isinstance(layer.mixer, Attention) else layer

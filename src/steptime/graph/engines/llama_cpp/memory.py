@@ -3,9 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from steptime.graph.cache import state_bytes, token_bytes
+from steptime.graph.cache import further_token_bytes, state_bytes, token_bytes
 from steptime.graph.engines.llama_cpp.compute_buffer import CacheCells, compute_values
 from steptime.graph.engines.llama_cpp.loaded import LoadedModel
+from steptime.graph.engines.llama_cpp.settings import memory_is_ram
 from steptime.graph.graph import Memory
 from steptime.graph.setup import attention_blocks
 from steptime.graph.verdict import Verdict
@@ -79,9 +80,11 @@ def _cache_bytes(loaded: LoadedModel, mixer: Mixer | None, cells: CacheCells) ->
         return state_bytes(loaded.setup, mixer)
     if mixer is None:
         return 0
-    values = token_bytes(loaded.setup, mixer) / TENSOR_TYPES["f16"].size
     length = cells.sliding if isinstance(mixer, Attention) and mixer.window else cells.full
-    return length * values * TENSOR_TYPES[loaded.settings.cache_type].size
+    f16_bytes = length * token_bytes(loaded.setup, mixer)
+    if isinstance(mixer, Attention):
+        f16_bytes += cells.full * further_token_bytes(loaded.setup, mixer)
+    return f16_bytes / TENSOR_TYPES["f16"].size * TENSOR_TYPES[loaded.settings.cache_type].size
 
 
 def _compute_bytes(loaded: LoadedModel, cells: CacheCells, requests: int, gpu: int | None) -> float:
@@ -132,9 +135,4 @@ def memory_and_verdict(case: Generate, loaded: LoadedModel, taken: Allocations) 
 
 def host_ram_gb(case: Generate, loaded: LoadedModel) -> float | None:
     """None where it is not known."""
-    device = loaded.device
-    return (
-        device.nominal_gb
-        if device.unified_memory
-        else case.ram_gb or (device.nominal_gb if device.type == "cpu" else None)
-    )
+    return loaded.device.nominal_gb if memory_is_ram(loaded.device) else case.ram_gb

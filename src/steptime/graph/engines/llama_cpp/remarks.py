@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from steptime.graph.engines.base import Remarks
 from steptime.graph.engines.llama_cpp.loaded import LoadedModel
 from steptime.graph.engines.llama_cpp.memory import GIB, Allocations, context_cells, host_ram_gb
+from steptime.graph.engines.llama_cpp.settings import memory_is_ram
 from steptime.spec.case import Generate
 from steptime.spec.gguf_types import PUBLISHERS_MIXES, names_gguf_file
+
+# Two channels of DDR5-8000.
+_MOST_DESKTOP_GBPS = 128
 
 
 def remarks(case: Generate, loaded: LoadedModel, taken: Allocations) -> Remarks:
@@ -24,7 +28,7 @@ def _assumptions(case: Generate, loaded: LoadedModel, taken: Allocations) -> Ite
         yield f"The CPU holds {loaded.cpu_layers} of {depth} layers, and the experts of {settings.cpu_experts} more."
     if loaded.gpus_in_use > 1:
         yield "The GPUs share the layers and decode in turn, so they add memory but no decoding speed."
-    if settings.cache_type not in ("f16", "bf16"):
+    if settings.cache_type not in ("f32", "f16", "bf16"):
         yield f"A cache in {settings.cache_type} is taken to be read as fast as one in f16."
     if loaded.model.vision:
         yield "The vision tower is in a file of its own (mmproj), which is not loaded."
@@ -36,9 +40,14 @@ def _warnings(case: Generate, loaded: LoadedModel, taken: Allocations) -> Iterat
         yield f"{settings.file_type} is a publisher's own mix, so its size is a guess; give weights_bytes or the file."
     if case.node_count > 1:
         yield "llama.cpp joins machines through RPC, whose network time is not counted."
-    if (loaded.cpu_layers or settings.cpu_experts) and device.type != "cpu" and not device.unified_memory:
+    if (loaded.cpu_layers or settings.cpu_experts) and not memory_is_ram(device):
         if not case.ram_gbps:
             yield "Uncalibrated, the CPU's part assumes two channels of DDR5; DDR4 is half as fast. Set ram_gbps."
+        elif case.ram_gbps > _MOST_DESKTOP_GBPS:
+            yield (
+                f"Uncalibrated, the CPU is taken to be a desktop's, which cannot use all of {case.ram_gbps:g} GB/s."
+                " One with many cores can be several times as fast."
+            )
         if not host_ram_gb(case, loaded):
             needed = taken.host_bytes or sum(taken.fullest.values())
             yield f"The host needs {needed / GIB:,.1f} GiB of free RAM, which is checked only against ram_gb."
