@@ -98,3 +98,31 @@ def test_the_list_of_models_agrees_with_their_plans(cli):
         best = plan(row["model"], max_len=4096).best
         assert (row["quantization"], row["tokens_per_s"]) == (best.case.quantization, best.tokens_per_s)
     assert cli("models --max-len 4096").status == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "ram_gb"), [("gpt-oss-120b", 2, 32), ("gpt-oss-120b", 2, 64), ("qwen3-235b-a22b", 4, 96)]
+)
+def test_a_plan_for_several_gpus_is_no_slower_than_moving_whole_layers(model, gpus, ram_gb):
+    options = {"gpus": gpus, "ram_gb": ram_gb, "quantization": "mxfp4" if model.startswith("gpt") else "q4_k_m"}
+    free, layers_only = plan(model, "rtx-3090", **options), plan(model, "rtx-3090", cpu_experts=0, **options)
+    assert free.best.tokens_per_s >= layers_only.best.tokens_per_s
+
+
+@pytest.mark.parametrize(("device", "fields"), [("rtx-3060", {"backend": "cpu", "ram_gb": 64}), ("ryzen-9-7950x", {})])
+def test_with_no_gpu_the_list_and_the_plan_both_choose_the_usual_file(device, fields):
+    (listed,) = steptime.runnable_models(device, "qwen3-14b", **fields)
+    assert listed.case.quantization == plan("qwen3-14b", device, **fields).best.case.quantization == "q4_k_m"
+
+
+def test_the_list_accounts_for_every_model_that_was_named(cli):
+    out = cli("models gemma-2-2b deepseek-r1 --device rtx-3060 --max-len 16384").out
+    assert "deepseek-r1 does not fit" in out
+    assert "past gemma-2-2b's context of 8,192" in out
+    assert "32 GB of RAM" in cli("models deepseek-r1 --device rtx-3060").err
+
+
+def test_a_setting_for_experts_lists_only_models_that_have_them():
+    listed = steptime.runnable_models("rtx-3060", quantization="mxfp4")
+    assert listed
+    assert all(model.active_params < model.params for model in steptime.models(*(one.case.model for one in listed)))

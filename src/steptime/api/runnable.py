@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from math import inf
 
 from steptime.planning.local import best_setup
 from steptime.prediction.profile import load_profile
@@ -32,8 +33,12 @@ def runnable_models(device: str, *names: str, profile: PathLike | None = None, *
 
 
 def _candidates(start: Generate) -> Iterator[str]:
-    """Leaves out a model's other checkpoints, which make the same GGUF files, and those with too short a context."""
+    """Leaves out a model's other checkpoints, which make the same GGUF files, and models that `start` cannot suit."""
+    needs_experts = start.cpu_experts or start.quantization == "mxfp4"
     for name in catalogue_names():
         stem = _CHECKPOINT_FORMAT.sub("", name)
-        if (stem == name or not has_name(stem)) and start.longest_request <= (load_architecture(name).context or 1e18):
+        if stem != name and has_name(stem):
+            continue
+        model = load_architecture(name)
+        if start.longest_request <= (model.context or inf) and (model.has_experts or not needs_experts):
             yield name

@@ -9,6 +9,7 @@ import typer
 from steptime.cli.options import FormatOption, ProfileOption, case_flags, examples, new_app, say, warn
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.spec.case import Generate
+from steptime.spec.engines import GGUF_ENGINE
 from steptime.spec.errors import SteptimeError
 
 app = new_app()
@@ -48,7 +49,7 @@ def models(
 def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | None, format: Format) -> None:
     from steptime.api.runnable import runnable_models
     from steptime.planning.local import assumed_sizes
-    from steptime.reporting.local import runnable_view
+    from steptime.reporting.local import named_model_notes, runnable_view
     from steptime.spec.device import device_of
     from steptime.spec.device_warnings import device_warnings
 
@@ -58,13 +59,12 @@ def _list_runnable(names: list[str], fields: dict[str, Any], profile: Path | Non
     results = runnable_models(fields["device"], *names, profile=profile, **others)
     if format.is_for_programs:
         write_rows([result.row() for result in results], format)
-    if not results:
-        say(f"None of the models fits {fields['device']}.")
-        return
-    asked = results[0].case.replace(**{"max_len": None, "ram_gb": None} | fields)
-    assert isinstance(asked, Generate)
-    notes = [_AS_PLANNED, *assumed_sizes(asked)]
-    if format.is_for_programs:
+    asked = Generate(model="any", engine=GGUF_ENGINE).replace(**fields)
+    if results:
+        notes = [*named_model_notes(names, results), _AS_PLANNED, *assumed_sizes(asked)]
+    else:
+        notes = [f"None of the models fits {fields['device']}.", *assumed_sizes(asked)]
+    if format.is_for_programs or not results:
         for note in notes:
             say(note)
     else:

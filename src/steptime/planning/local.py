@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from steptime.graph.engines.llama_cpp.commands import server_command
 from steptime.graph.engines.llama_cpp.remedies import FILE_TYPE_LADDER
-from steptime.graph.engines.llama_cpp.settings import USUAL_FILE_TYPE
+from steptime.graph.engines.llama_cpp.settings import USUAL_FILE_TYPE, memory_is_ram
 from steptime.planning.limits import Limits, excess
 from steptime.planning.offload import fits_with_room, least_offload, longest_context
 from steptime.planning.plan import Plan
@@ -86,7 +86,7 @@ def best_setup(start: Generate, profile: Profile) -> Result | None:
 
     good = [name for name in types if name not in _POOR_FILE_TYPES]
     usual = [name for name in types if name not in _LARGE_FILE_TYPES] or types
-    best = first_choice(within(gpu_bytes, good), lambda result: not is_offloaded(result))
+    best = first_choice(within(gpu_bytes, good), _is_all_on_gpu)
     best = best or first_choice(within(all_bytes, usual), lambda result: True)
     return best and _with_context(best, profile)
 
@@ -94,14 +94,14 @@ def best_setup(start: Generate, profile: Profile) -> Result | None:
 def with_usual_sizes(case: Generate) -> Generate:
     device, model = device_of(case), load_architecture(case.model)
     context = max(min(USUAL_CONTEXT, model.context or USUAL_CONTEXT), case.prompt + case.new_tokens)
-    has_own_ram = device.type != "cpu" and not device.unified_memory
-    return case.replace(max_len=case.max_len or context, ram_gb=case.ram_gb or (USUAL_RAM_GB if has_own_ram else None))
+    usual_ram_gb = None if memory_is_ram(device) else USUAL_RAM_GB
+    return case.replace(max_len=case.max_len or context, ram_gb=case.ram_gb or usual_ram_gb)
 
 
 def assumed_sizes(case: Generate) -> Iterator[str]:
     if case.max_len is None:
         yield f"The context is {USUAL_CONTEXT:,} tokens, or the model's own if that is less; --max-len gives another."
-    if with_usual_sizes(case).ram_gb != case.ram_gb:
+    if case.ram_gb is None and not memory_is_ram(device_of(case)):
         yield f"The host is taken to have {USUAL_RAM_GB} GB of RAM; --ram-gb and --ram-gbps describe yours."
 
 
@@ -146,10 +146,14 @@ def is_offloaded(result: Result) -> bool:
     return bool(case.cpu_experts) or not all_layers
 
 
+def _is_all_on_gpu(result: Result) -> bool:
+    return result.case.effective()["backend"] != "cpu" and not is_offloaded(result)
+
+
 def _ranked(results: list[Result], limits: Limits) -> list[Result]:
     """The winner, and then by accuracy those that no larger file beats on speed."""
     ordered = sorted(results, key=lambda result: (-_bits(result), result.metrics.get("cost", 0), result.total_ms))
-    whole = (result for result in ordered if not is_offloaded(result) and _file_type(result) not in _POOR_FILE_TYPES)
+    whole = (result for result in ordered if _is_all_on_gpu(result) and _file_type(result) not in _POOR_FILE_TYPES)
     usual = (result for result in ordered if _file_type(result) not in _LARGE_FILE_TYPES)
     # A limit on time already says how much speed is enough.
     best = ordered[0] if limits.keys() - {"cost"} else next(whole, None) or next(usual, ordered[-1])

@@ -3,9 +3,11 @@
 from bisect import bisect_left
 
 from steptime.graph.engines import generate_engine
+from steptime.graph.engines.llama_cpp.loaded import LoadedModel
 from steptime.graph.engines.llama_cpp.memory import CELL_PADDING
 from steptime.graph.workloads.generate import replica_of
 from steptime.spec.architecture import Architecture
+from steptime.spec.blocks import Experts
 from steptime.spec.case import Generate
 from steptime.spec.device import Device
 
@@ -20,10 +22,35 @@ def fits_with_room(case: Generate, model: Architecture, device: Device) -> bool:
 
 
 def least_offload(case: Generate, model: Architecture, device: Device) -> Generate:
-    """Experts leave the GPU before whole layers do, since a token reads few of them. A field that is given stays.
+    """A field that is given stays. Where nothing fits, this is the most that can be offloaded."""
+    experts_first = _offloaded(case, model, device)
+    if case.gpus == 1 or experts_first.cpu_experts == case.cpu_experts:
+        return experts_first
+    # Experts leave from the first layer on, and each GPU has as many layers as the next. So the last GPU gets
+    # no relief until the others are nearly empty, whereas moving whole layers relieves them all.
+    layers_only = _offloaded(case.replace(cpu_experts=0), model, device)
+    return min(
+        experts_first,
+        layers_only,
+        key=lambda placed: (not fits_with_room(placed, model, device), _cpu_read_bytes(placed, model, device)),
+    )
 
-    Where nothing fits, this is the most that can be offloaded.
-    """
+
+def _cpu_read_bytes(case: Generate, model: Architecture, device: Device) -> float:
+    """The weights that one token reads from RAM, which set the speed of an offloaded model."""
+    loaded = replica_of(case, model, device)
+    assert isinstance(loaded, LoadedModel)
+    total = 0.0
+    for group in loaded.groups:
+        if not group.on_gpu:
+            total += group.dense.bytes
+        if isinstance(block := group.layer.feed_forward, Experts) and not group.experts_on_gpu:
+            total += group.experts.bytes * block.active / block.count
+    return total
+
+
+def _offloaded(case: Generate, model: Architecture, device: Device) -> Generate:
+    """Experts leave the GPU before whole layers do, since a token reads few of them."""
 
     def gpu_holds(**changes: int) -> bool:
         # Offloading cannot cure a want of RAM, so it is left out of the search.

@@ -77,6 +77,17 @@ def runnable_view(results: Sequence[Result], notes: Sequence[str] = ()) -> list[
     return [headline, Grid(rows), Notes([*notes, f"Evidence: {shared_basis(results)}"])]
 
 
+def named_model_notes(names: Sequence[str], results: Sequence[Result]) -> Iterator[str]:
+    """What the list does not show of the models that were asked for by name."""
+    cases = {load_architecture(_case(result).model): _case(result) for result in results}
+    for name in names:
+        model = load_architecture(name)
+        if model not in cases:
+            yield f"{name} does not fit, even partly on the CPU."
+        elif model.context and cases[model].longest_request > model.context:
+            yield f"{cases[model].longest_request:,} tokens is past {name}'s context of {model.context:,}."
+
+
 def _case(result: Result) -> Generate:
     assert isinstance(result.case, Generate)
     return result.case
