@@ -60,6 +60,22 @@ def test_a_deadline_sets_the_gpu_count():
     assert 256 < best.case.gpus <= 2048
 
 
+@pytest.mark.parametrize("deadline", [None, "30d"])
+@pytest.mark.parametrize(
+    ("model", "engine", "seq"), [("qwen2.5-32b", "megatron", 4096), ("llama-3.1-8b", "torchtitan", 8192)]
+)
+def test_the_cheapest_count_wins_even_if_fewer_gpus_would_do(model, engine, seq, deadline):
+    job, options = JOB.replace(model=model, engine=engine, seq=seq, tokens=10**10), {"price": 2, "global_batch": 256}
+    each_count = (plan(job, gpus=2**power, **options).best for power in range(2, 8))
+    assert plan(job, deadline=deadline, **options).best.cost == min(best.cost for best in each_count if best)
+
+
+def test_a_deadline_that_only_narrow_layouts_meet_gets_more_gpus():
+    job, options = JOB.replace(model="qwen2.5-32b", tokens=10**12), {"price": 2, "global_batch": 1536}
+    roomy_hours = plan(job, gpus=256, **options).best.hours
+    assert plan(job, deadline=f"{0.99 * roomy_hours:.0f}h", **options).best.case.gpus == 512
+
+
 def test_sizes_that_cannot_divide_the_gpus_are_refused():
     with pytest.raises(SteptimeError, match="do not divide 12 GPUs"):
         plan(JOB, gpus=12, tensor_parallel=8, price=2)

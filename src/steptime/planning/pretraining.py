@@ -41,8 +41,9 @@ _MICRO_BATCHES = (1, 2, 4, 8)
 _FINALISTS = 6
 # Devices are ruled out as if they reached this share of their peak, or a third more than the best layout so far.
 _LEAST_MFU_BOUND, _MFU_ALLOWANCE = 0.2, 4 / 3
-# With no deadline, the first count that fits is shown with this many doublings of it.
-_FASTER_COUNTS = 2
+# Cost falls in steps, whenever more GPUs leave room for less recomputation or model parallelism. So the search goes
+# this many doublings past the cheapest count so far.
+_DEARER_COUNTS = 2
 # 16-bit weights and gradients, and fp32 master weights with Adam's two states.
 _LEAST_BYTES_A_PARAMETER = 16
 
@@ -94,16 +95,19 @@ def _search_growing(start: Train, gpu_hours: float, search: Search, request: Pla
     device, model = device_of(start), load_architecture(start.model)
     state_bytes = model.params * (_LEAST_BYTES_A_PARAMETER if start.method == "full" else 2)
     fewest = max(state_bytes / device.memory_bytes, gpu_hours / request.limits.get("hours", inf), 1)
-    gpus, enough = min(2 ** ceil(log2(fewest)), MAX_GPUS), 0
+    gpus = min(2 ** ceil(log2(fewest)), MAX_GPUS)
     most = 1 if device.gpus_per_node == 1 and not device.data_centre else MAX_GPUS
-    while gpus <= most and enough <= (0 if "hours" in request.limits else _FASTER_COUNTS):
-        if _search_size(start, gpus, None, search, request):
-            enough += 1
+    least_cost, dearer_counts = inf, 0
+    while gpus <= most and dearer_counts < _DEARER_COUNTS:
+        if (cost := _search_size(start, gpus, None, search, request)) < least_cost:
+            least_cost, dearer_counts = cost, 0
+        elif least_cost < inf:
+            dearer_counts += 1
         gpus *= 2
 
 
-def _search_size(start: Train, gpus: int, nodes: int | None, search: Search, request: PlanRequest) -> bool:
-    """Returns whether any layout fits and meets the deadline."""
+def _search_size(start: Train, gpus: int, nodes: int | None, search: Search, request: PlanRequest) -> float:
+    """Returns the least cost of a layout that fits and meets the deadline, which is infinite if none does."""
     device, model = device_of(start), load_architecture(start.model)
     layouts = list(layouts_of(request.fields, start, model, device, gpus))
     if not layouts:
@@ -123,8 +127,9 @@ def _search_size(start: Train, gpus: int, nodes: int | None, search: Search, req
     variants = (layout for layout in possible if layout._replace(virtual_stages=1) in finalists)
     results += trial(layout for layout in variants if layout not in splits.values())
     # One that barely fits is no advice while another has room.
-    search.add([result for result in results if not is_narrow_fit(result)] or results)
-    return any(map(search.is_fast_enough, results))
+    offered = [result for result in results if not is_narrow_fit(result)] or results
+    search.add(offered)
+    return min((result.metrics["cost"] for result in offered if search.is_fast_enough(result)), default=inf)
 
 
 def _try_layouts(
