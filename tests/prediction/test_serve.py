@@ -1,6 +1,7 @@
 """`predict serve`, against `predict generate`, against arithmetic, and in how it moves with each field."""
 
 import json
+import re
 import shlex
 from math import log
 
@@ -274,3 +275,33 @@ def test_an_open_loops_interval_widens_as_slower_steps_would_gather_larger_batch
     gain = log(slow / fast) / log(1.05 / 0.95)
     assert gain > 1.4
     assert width(predict(busy)) / width(serve(rate=0.01)) == pytest.approx(gain, rel=0.25)
+
+
+def test_lengths_that_are_cut_short_are_owned_up_to():
+    load = {"prompt": 3000, "prompt_std": 2000, "new_tokens": 1000, "rate": 1}
+    cut, whole = (serve(**load, max_len=max_len) for max_len in (4096, 65536))
+    (warning,) = cut.warnings
+    # At one request a second, the tokens a second are those of the mean answer.
+    assert int(re.search(r"and (\d+) out", warning)[1]) == pytest.approx(cut.tokens_per_s, rel=0.02)
+    assert (whole.tokens_per_s, whole.warnings) == (pytest.approx(1000), ())
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 32}, {"rate": 2}, {"rate": 200, "requests": 500}])
+def test_no_interval_lies_below_that_of_one_of_its_parts(load):
+    result = serve(engine="sglang", **load)
+    for lesser, greater in (("ttft_ms", "total_ms"), ("tpot_p50_ms", "tpot_p99_ms"), ("ttft_p99_ms", "total_p99_ms")):
+        assert all(part <= whole for part, whole in zip(result.interval(lesser), result.interval(greater), strict=True))
+
+
+def test_an_overloaded_server_is_never_said_to_serve_more_than_it_is_sent():
+    rate = 1.2 * serve(rate=200).metrics["max_requests_per_s"]
+    result = serve(rate=rate, price=3.6)
+    assert result.interval("requests_per_s")[1] == pytest.approx(rate)
+    assert result.interval("cost_per_million_tokens")[0] == pytest.approx(1e-3 / (rate * 100) * 1e6)
+    assert result.interval("max_requests_per_s")[1] > rate
+
+
+def test_tensor_parallelism_must_divide_the_mlp():
+    """40 GPUs divide this model's 40 heads, but not its 17,408 columns."""
+    with pytest.raises(SteptimeError, match=r"17,408 columns.* 1, 2, 4 or 8$"):
+        serve("qwen3-14b", gpus=40)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import ceil
 
 from steptime.graph.parallel import Parallelism
-from steptime.spec.architecture import Architecture
+from steptime.spec.architecture import Architecture, Layer
 from steptime.spec.blocks import Attention, Experts, LatentAttention, Linear, Mixer, Mlp, Recurrent
 from steptime.spec.errors import SteptimeError, either
 
@@ -31,7 +31,7 @@ def _shard(architecture: Architecture, tp: int, ep: int, etp: int, field: str) -
     layers = []
     for layer, count in architecture.layers:
         mixer, block = layer.mixer, layer.feed_forward
-        if mixer and (undivided := _undivided(mixer, tp)):
+        if undivided := _undivided(layer, tp):
             sizes = [str(n) for n in range(1, 65) if splits_over(architecture, n)]
             raise SteptimeError(
                 f"{undivided} are not divisible by the tensor-parallel size {tp}; set {field} to {either(sizes)}"
@@ -44,14 +44,17 @@ def _shard(architecture: Architecture, tp: int, ep: int, etp: int, field: str) -
 
 
 def splits_over(architecture: Architecture, gpus: int) -> bool:
-    return not any(_undivided(layer.mixer, gpus) for layer, _ in architecture.layers if layer.mixer)
+    return not any(_undivided(layer, gpus) for layer, _ in architecture.layers)
 
 
-def _undivided(mixer: Mixer, gpus: int) -> str:
-    if mixer.heads % gpus:
+def _undivided(layer: Layer, gpus: int) -> str:
+    mixer, block = layer.mixer, layer.feed_forward
+    if mixer and mixer.heads % gpus:
         return f"the model's {mixer.heads} heads"
     if isinstance(mixer, Attention) and mixer.kv_heads % gpus and gpus % mixer.kv_heads:
         return f"the model's {mixer.kv_heads} KV heads"
+    if isinstance(block, Mlp) and block.width % gpus:
+        return f"the {block.width:,} columns of the model's MLP"
     return ""
 
 

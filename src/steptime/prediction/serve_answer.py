@@ -15,6 +15,10 @@ _COST = "cost_per_million_tokens"
 _OF_THROUGHPUT = ("tokens_per_s", "requests_per_s", _COST)
 # Closer to the limit than this gain implies, no interval holds, and a warning says so.
 _MOST_GAIN = 4
+_NEVER_MORE_THAN = (
+    *((f"{name}_p50_ms", f"{name}_p99_ms") for name in ("ttft", "tpot", "total")),
+    *((f"ttft{summary}_ms", f"total{summary}_ms") for summary in ("", "_p50", "_p99")),
+)
 
 
 def answer_serve(job: Job, profile: Profile) -> Result:
@@ -27,8 +31,9 @@ def answer_serve(job: Job, profile: Profile) -> Result:
     (uncertainty,) = uncertainties(profile, [job], None)
     metrics = _with_intervals(case, simulated, uncertainty)
     metrics |= {"params": job.architecture.params, "peak_memory_bytes": round(graph.memory.peak_bytes)} | start.metrics
-    warnings = [*load_warnings(case, simulated.outcome), *graph.warnings, *start.warnings]
-    if (context := job.architecture.context) and (longest := longest_request(case)) > context:
+    context = job.architecture.context
+    warnings = [*load_warnings(case, simulated.outcome, context), *graph.warnings, *start.warnings]
+    if context and (longest := longest_request(case)) > context:
         warnings.append(f"{longest:,} tokens is past the model's context of {context:,}.")
     warnings += [*cuda_kernel_warnings(job.device), *device_warnings(case, job.device)]
     status: Status = "ok" if start.fits else "oom"
@@ -44,6 +49,8 @@ def _with_intervals(case: Serve, simulated: Simulated, uncertainty: Uncertainty)
     gain = _feedback_gain(simulated) if keeps_pace else 1
     added = log(uncertainty.bounds("tpot_ms", 1)[1]) * (gain**2 - 1) ** 0.5
     least_rate, most_rate = uncertainty.bounds("tokens_per_s", 1)
+    # However fast an overloaded server turns out to be, it serves no more than it is sent.
+    most_served = min(most_rate, max(case.rate / figures["requests_per_s"], 1)) if case.rate else most_rate
     metrics = {}
     for metric, value in figures.items():
         metrics[metric] = value
@@ -53,10 +60,22 @@ def _with_intervals(case: Serve, simulated: Simulated, uncertainty: Uncertainty)
         elif keeps_pace and case.rate and not case.requests and metric in _OF_THROUGHPUT:
             # In the steady state these follow from the rate, however fast the server is.
             continue
+        elif metric == _COST:
+            factors = 1 / most_served, 1 / least_rate
         else:
-            factors = (1 / most_rate, 1 / least_rate) if metric == _COST else (least_rate, most_rate)
+            factors = least_rate, most_served if metric in _OF_THROUGHPUT else most_rate
         metrics[f"{metric}_low"], metrics[f"{metric}_high"] = value * factors[0], value * factors[1]
-    return metrics
+    return _in_order(metrics)
+
+
+def _in_order(metrics: dict[str, float]) -> dict[str, float]:
+    """Each metric's width comes from its own errors, which alone could put a whole below one of its parts."""
+    ordered = dict(metrics)
+    for lesser, greater in _NEVER_MORE_THAN:
+        for end in ("_low", "_high"):
+            if lesser + end in ordered:
+                ordered[greater + end] = max(ordered[greater + end], ordered[lesser + end])
+    return ordered
 
 
 def _feedback_gain(simulated: Simulated) -> float:

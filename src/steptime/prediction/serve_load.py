@@ -17,6 +17,7 @@ from steptime.spec.serve import Serve
 
 _LEAST_RATE = 1e-6
 _NEAR_LIMIT, _NOTABLE_PREEMPTIONS = 0.8, 0.05
+_NOTABLE_CUT, _SAMPLED_LENGTHS = 0.02, 2000
 
 
 class SentTrace(NamedTuple):
@@ -70,16 +71,20 @@ def run_load(case: Serve, deployment: Deployment, context: int | None, speedup: 
         load = trace_of(case).load
         assert load.arrival_us is not None
         return benchmark.replay(deployment, load._replace(arrival_us=load.arrival_us / speedup))
-    longest = case.max_len or (context if context and context >= case.prompt + case.new_tokens else None)
-    lengths = RequestLengths(
-        case.prompt, case.new_tokens, case.prompt_std, case.new_tokens_std, case.prefix_tokens, longest
-    )
+    lengths = _lengths_of(case, context)
     if not case.rate:
         return benchmark.closed_loop(deployment, lengths, case.concurrency or 1, case.requests)
     if case.rate < _LEAST_RATE:
         raise SteptimeError(f"rate {case.rate:g} is below the limit of {_LEAST_RATE:g} requests a second")
     poisson = case.arrivals == "poisson"
     return benchmark.open_loop(deployment, lengths, case.rate * speedup, case.requests, poisson=poisson)
+
+
+def _lengths_of(case: Serve, context: int | None) -> RequestLengths:
+    longest = case.max_len or (context if context and context >= case.prompt + case.new_tokens else None)
+    return RequestLengths(
+        case.prompt, case.new_tokens, case.prompt_std, case.new_tokens_std, case.prefix_tokens, longest
+    )
 
 
 def load_assumptions(case: Serve, outcome: Outcome) -> Iterator[str]:
@@ -99,9 +104,11 @@ def load_assumptions(case: Serve, outcome: Outcome) -> Iterator[str]:
         yield f"{clients} {outcome.requests:,} requests in all."
 
 
-def load_warnings(case: Serve, outcome: Outcome) -> Iterator[str]:
+def load_warnings(case: Serve, outcome: Outcome, context: int | None) -> Iterator[str]:
     if case.trace:
         yield from trace_of(case).warnings
+    elif case.prompt_std or case.new_tokens_std:
+        yield from _cut_warning(_lengths_of(case, context), min(outcome.requests, _SAMPLED_LENGTHS))
     if outcome.overloaded:
         offered = "the trace's mean rate" if case.trace else f"the {case.rate:g} offered"
         yield (
@@ -118,4 +125,15 @@ def load_warnings(case: Serve, outcome: Outcome) -> Iterator[str]:
         yield (
             f"The KV cache fills, and requests are preempted {100 * outcome.preempted_share:.0f} times for each 100"
             " sent. A lower max_batch, or kv_dtype fp8, avoids that."
+        )
+
+
+def _cut_warning(lengths: RequestLengths, requests: int) -> Iterator[str]:
+    sent, asked = lengths.draw(requests), lengths._replace(longest=None).draw(requests)
+    prompt, new_tokens = sent.prompt.mean(), sent.new_tokens.mean()
+    if min(prompt / asked.prompt.mean(), new_tokens / asked.new_tokens.mean()) < 1 - _NOTABLE_CUT:
+        cut_share = np.mean(asked.prompt + asked.new_tokens > sent.prompt + sent.new_tokens)
+        yield (
+            f"The spread takes {cut_share:.0%} of the requests past {lengths.longest:,} tokens, where they are cut. So"
+            f" these figures are for about {prompt:,.0f} tokens in and {new_tokens:,.0f} out, which is less than asked."
         )
