@@ -69,12 +69,14 @@ def _with_intervals(case: Serve, simulated: Simulated, uncertainty: Uncertainty)
 
 
 def _in_order(metrics: dict[str, float]) -> dict[str, float]:
-    """Each metric's width comes from its own errors, which alone could put a whole below one of its parts."""
+    """Each metric's width comes from its own errors, which alone could end a whole's interval below its part's.
+
+    Low ends are left alone: to raise them would narrow an interval past what was measured.
+    """
     ordered = dict(metrics)
     for lesser, greater in _NEVER_MORE_THAN:
-        for end in ("_low", "_high"):
-            if lesser + end in ordered:
-                ordered[greater + end] = max(ordered[greater + end], ordered[lesser + end])
+        if lesser in ordered:
+            ordered[f"{greater}_high"] = max(ordered[f"{greater}_high"], ordered[f"{lesser}_high"])
     return ordered
 
 
