@@ -106,3 +106,16 @@ def test_a_fleet_keeps_a_tenth_spare_even_where_no_queue_would_form():
     assert steptime.plan(busy).best.case.replicas == 9
     with pytest.raises(SteptimeError, match="no fleet of 8 replicas keeps up"):
         steptime.plan(busy, replicas=8)
+
+
+def test_of_equally_dear_fleets_the_closest_is_one_that_is_fast_enough():
+    load = Serve(model="mistral-small-24b", rate=10)
+    free, capped = (steptime.plan(load, max_tpot="50ms", price="l40s:1", budget=budget) for budget in (None, 1))
+    assert capped.closest.cost == free.best.cost
+    assert capped.closest.tpot_ms <= 50
+
+
+def test_a_fleets_headroom_is_called_its_caches(cli):
+    table = cli("plan serve llama-3.1-8b --device l40s --gpus 1 --rate 1 --format markdown").out
+    assert "cache free" in table
+    assert "memory free" not in table

@@ -90,7 +90,10 @@ class Search:
             return Plan(choices, self.limits, rival=self._rival(choices), notes=tuple(notes))
         if not self.fitting:
             return Plan([], self.limits, binding=("memory",), closest=self.nearest_oom, notes=tuple(notes))
-        closest = min(self.fitting, key=lambda result: (excess(result, self.limits), result.metrics["cost"]))
+        closest = min(
+            self.fitting,
+            key=lambda result: (excess(result, self.limits), not self.is_fast_enough(result), result.metrics["cost"]),
+        )
         return Plan([], self.limits, binding=self._binding(), closest=closest, notes=tuple(notes))
 
     def _rival(self, choices: Sequence[Result]) -> Result | None:

@@ -19,7 +19,8 @@ _HEADINGS = {"accumulation": "accum", "checkpointing": "ckpt", "quantization": "
 _HEADINGS |= {"tensor_parallel": "tp", "pipeline_parallel": "pp", "context_parallel": "cp", "expert_parallel": "ep"}
 _HEADINGS |= {"data_parallel": "dp", "virtual_stages": "chunks"}
 _FLEET_LATENCIES = ("ttft_ms", "ttft_p99_ms", "tpot_ms", "tpot_p99_ms")
-_FREE, _HOURLY, _BY_TOKENS = "memory free", "$/hour", heading("cost_per_million_tokens")
+_FREE, _CACHE_FREE = "memory free", "cache free"
+_HOURLY, _BY_TOKENS = "$/hour", heading("cost_per_million_tokens")
 
 
 def few_choices(plan: Plan) -> list[Result]:
@@ -42,7 +43,7 @@ def few_choices(plan: Plan) -> list[Result]:
 
 def choice_table(plan: Plan) -> Grid:
     results = few_choices(plan)
-    dispensable = [_FREE, INTERVAL]
+    dispensable = [_FREE, _CACHE_FREE, INTERVAL]
     if isinstance(results[0].case, Serve):
         setups = _fleet_cells(results, plan.searched)
         dispensable += [heading(name) for name in reversed(_FLEET_LATENCIES) if name not in plan.limits]
@@ -113,4 +114,6 @@ def _figures(result: Result) -> dict[str, Cell]:
     figures: dict[str, Cell] = {
         title: quantity(name, result.metrics[name]) for name, title in headings.items() if name in result.metrics
     }
-    return figures | {INTERVAL: plus_minus(result.interval(uncertain) or (1, 1)), _FREE: f"{headroom(result):.0%}"}
+    # A server takes all the memory as it starts, so a fleet's headroom is in its KV cache.
+    free = _CACHE_FREE if is_hourly else _FREE
+    return figures | {INTERVAL: plus_minus(result.interval(uncertain) or (1, 1)), free: f"{headroom(result):.0%}"}
