@@ -149,3 +149,35 @@ def test_colour_is_for_terminals_alone(cli, monkeypatch):
     assert cli(command).out.startswith("\x1b[1;32mFits")
     monkeypatch.setenv("NO_COLOR", "1")
     assert "\x1b" not in cli(command).out
+
+
+def test_a_remedy_says_what_ram_it_needs_and_whether_it_keeps_up(cli):
+    def remedy(command, start):
+        return next(line for line in cli(command).out.splitlines() if line.startswith(start))
+
+    # 60 layers of 256 experts, each of 3 x 7,168 x 2,048 weights, take over 300 GiB at 4 bits.
+    offloaded = remedy("predict generate deepseek-r1 --engine llama.cpp --device rtx-4090", "--cpu-experts")
+    assert 300 < float(offloaded.split()[4]) < 400
+    assert remedy("predict serve qwen2.5-72b --device l40s --rate 5 --requests 200", "--gpus").endswith("overloaded")
+
+
+def test_a_lone_prefill_replica_is_named_with_the_gpus_that_are_paid_for(cli):
+    out = words(cli("predict serve qwen3-8b --device h100-sxm --gpus 2 --prefill-replicas 1").out)
+    assert "1 prefill replica" in out
+    assert "4 GPUs in all" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("train qwen3-8b --method full --lora-rank 64 --dora", "No effect here: --dora, --lora-rank."),
+        ("serve qwen3-8b --acceptance 0.8", "No effect here: --acceptance."),
+        ("train qwen3-8b --engine megatron --compile", "compile is not modelled for megatron"),
+        ("train qwen3-8b --method full,lora --lora-rank 64", None),
+        ("train qwen3-8b --method full --engine llama-factory", None),
+        ("train qwen3-8b --engine torchtitan --compile", None),
+    ],
+)
+def test_a_flag_that_changes_nothing_is_named(cli, flags, warning):
+    err = cli(f"predict {flags} --device b200").err
+    assert warning in err if warning else "No effect" not in err and "compile" not in err

@@ -22,8 +22,8 @@ from steptime.cli.options import (
 )
 from steptime.reporting.tables import Format
 from steptime.spec.case import Case, Generate, Op, Serve, Train
-from steptime.spec.errors import SteptimeError
-from steptime.spec.fields import expand
+from steptime.spec.errors import SteptimeError, flag
+from steptime.spec.fields import expand, unused_fields
 
 if TYPE_CHECKING:
     from steptime.api.from_config import Config
@@ -156,6 +156,15 @@ def _answer(
     write_answers(results, format, explanations, remedies, breakdown=explain, other_engines=others)
     every_warning = (warning for result in results for warning in result.warnings)
     warn(every_warning if format.is_for_programs else labelled_warnings(results))
+    # A trainer's config is expected to hold settings that it does not use.
+    if not config and (unused := _unused_flags(cases, results)):
+        warn([f"No effect here: {', '.join(unused)}."])
+
+
+def _unused_flags(cases: Sequence[Case], results: Sequence["Result"]) -> list[str]:
+    """Those that apply to none of the cases."""
+    unused = {name for case, result in zip(cases, results, strict=True) for name in unused_fields(case, result.case)}
+    return sorted(map(flag, unused.difference(*(result.case.effective() for result in results)))) if unused else []
 
 
 def _under_other_engines(asked: Case, results: Sequence["Result"], profile: Path | None) -> list["Result"] | None:

@@ -11,6 +11,7 @@ from steptime.reporting.settings import as_flags, every_setting, in_brief, subje
 from steptime.reporting.tables import Format, write_rows, write_view
 from steptime.reporting.units import quantity, ranged, size
 from steptime.reporting.view import Block, Grid, Headline, Notes, Sentences
+from steptime.spec.case import Serve
 from steptime.spec.result import Cell, Result
 
 Remedies = Sequence[tuple[Mapping[str, Cell], Result]]
@@ -153,6 +154,8 @@ def _where(result: Result, explanation: Explanation | None) -> Iterator[str]:
         yield f"{what} takes {used}{each}, at its peak {explanation.moment}."
     else:
         yield f"{what} takes {size(used_bytes)}{each}."
+    if isinstance(case := result.case, Serve) and case.total_gpus > case.gpus and "total_gpus" not in result.tags:
+        yield f"The replicas have {case.total_gpus:,} GPUs in all."
     if (bounds := result.interval("reserved_memory_bytes")) and bounds[0] < bounds[1]:
         yield f"With what is not modelled, it takes {ranged('reserved_memory_bytes', bounds)}."
 
@@ -196,4 +199,10 @@ def _engine_view(results: Sequence[Result] | None) -> list[Block]:
 
 
 def _outcome(result: Result) -> dict[str, Cell]:
-    return {"memory": size(result.metrics["reserved_memory_bytes"]), "tokens/s": result.tokens_per_s}
+    host_bytes = result.metrics.get("host_memory_bytes")
+    return {
+        "memory": size(result.metrics["reserved_memory_bytes"]),
+        "host RAM": size(host_bytes) if host_bytes else None,
+        "tokens/s": result.tokens_per_s,
+        "": "overloaded" if is_overloaded(result) else None,
+    }

@@ -45,14 +45,14 @@ _PHRASES = {
     "ram_gbps": "RAM at {} GB/s",
 }
 _COUNTED = {"gpus": "GPU", "nodes": "node", "replicas": "replica", "samples": "sample", "epochs": "epoch"}
-_COUNTED |= {"virtual_stages": "virtual stage", "requests": "request"}
+_COUNTED |= {"virtual_stages": "virtual stage", "requests": "request", "prefill_replicas": "prefill replica"}
 _NUMBER_FORMS: dict[str, Callable[[float], str]] = {
     "price": dollars,
     "tokens": count,
     "memory_utilization": "{:.0%}".format,
 }
 _METHODS = {"full": "training every weight", "lora": "LoRA", "qlora": "QLoRA"}
-_COUNTS = ("nodes", "_parallel", "replicas", "accumulation", "stages", "epochs")
+_COUNTS = ("nodes", "_parallel", "accumulation", "stages", "epochs")
 _IN_THE_SUBJECT = ("kind", "model", "op", "device", "gpus")
 # Another field says which cases use these, so a column of their own would add nothing.
 _DEPENDENT = (

@@ -44,3 +44,13 @@ def expand(**fields: object) -> list[Case]:
     if (size := prod(map(len, axes.values()))) > MAX_SWEEP_CASES:
         raise SteptimeError(f"the sweep has {size:,} cases; shorten its lists to at most {MAX_SWEEP_CASES:,}")
     return [parse_case(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
+
+
+def unused_fields(asked: Case, answered: Case) -> list[str]:
+    """Those that were changed but do not apply, as a LoRA rank does not to full training.
+
+    `answered` is the same case with its engine's defaults, which can decide what applies.
+    """
+    declared, used = type(asked).model_fields, answered.effective()
+    given = asked.given().items()
+    return [name for name, value in given if name not in used and value not in (None, declared[name].default)]

@@ -14,6 +14,7 @@ from steptime.reporting.units import dollars, quantity, ranged, size
 from steptime.reporting.view import Headline
 from steptime.spec.case import Train
 from steptime.spec.errors import flag
+from steptime.spec.fields import unused_fields
 from steptime.spec.models.catalogue import has_name
 from steptime.spec.result import Result
 from steptime.ui.fields import PASTED_MODEL, PageCase
@@ -44,7 +45,7 @@ def describe_answer(asked: PageCase) -> dict[str, Any]:
         "command": equal_command(case),
         "model_file": None if has_name(case.model) else PASTED_MODEL,
         "defaults": {name: as_typed(value) for name, value in result.case.effective().items()},
-        "unused": _unused(case, result),
+        "unused": unused_fields(case, result.case),
     }
 
 
@@ -115,9 +116,3 @@ def _memory(result: Result, explanation: Explanation) -> dict[str, Any]:
             if size_bytes
         ],
     }
-
-
-def _unused(case: ModelCase, result: Result) -> list[str]:
-    """Fields that were changed but do not apply, as a LoRA rank does not to full training."""
-    declared, used = type(case).model_fields, result.case.effective()
-    return [name for name, value in case.given().items() if name not in used and value != declared[name].default]

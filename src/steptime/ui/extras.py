@@ -4,9 +4,10 @@ from typing import Any
 
 from steptime.api.predict import Remedy, explain, remedies
 from steptime.prediction.job import prepare
+from steptime.reporting.figures import is_overloaded
 from steptime.reporting.prediction import NO_REMEDY
 from steptime.reporting.settings import as_typed, every_setting
-from steptime.reporting.units import quantity
+from steptime.reporting.units import quantity, size
 from steptime.ui.fields import PageCase
 from steptime.ui.form import label_of
 
@@ -26,9 +27,12 @@ def _remedy(remedy: Remedy) -> dict[str, Any]:
     if "device" in changes:
         # A price that was typed is the old device's.
         changes["price"] = ""
-    memory, speed = (quantity(name, remedy.result.metrics[name]) for name in ("reserved_memory_bytes", "tokens_per_s"))
+    metrics = remedy.result.metrics
+    memory, speed = (quantity(name, metrics[name]) for name in ("reserved_memory_bytes", "tokens_per_s"))
+    if host_bytes := metrics.get("host_memory_bytes"):
+        memory += f" and {size(host_bytes)} of RAM"
     return {
         "changes": changes,
         "label": ", ".join(f"{label_of(name)}: {text}" for name, text in changes.items() if text),
-        "outcome": f"{memory}, {speed} tokens/s",
+        "outcome": f"{memory}, {speed} tokens/s{', overloaded' if is_overloaded(remedy.result) else ''}",
     }

@@ -43,6 +43,8 @@ def pretraining_constants(engine: str, dispatch_us: float) -> tuple[Constant, ..
 class PretrainingEngine(TrainEngine):
     #: The values that it can run, of the fields that have several. The first is its default.
     supported: tuple[tuple[str, tuple[str, ...]], ...]
+    #: `compile` changes its kernels.
+    compiles = False
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
         firsts: dict[str, object] = {field: values[0] for field, values in self.supported}
@@ -102,12 +104,13 @@ class PretrainingEngine(TrainEngine):
     def remarks(
         self, case: Train, architecture: Architecture, setup: PassSetup, scheme: Scheme, weights: Weights
     ) -> Remarks:
-        warnings: tuple[str, ...] = ()
+        return Remarks(tuple(self.assumptions(case, setup.parallel)), tuple(self._warnings(case, architecture)))
+
+    def _warnings(self, case: Train, architecture: Architecture) -> Iterator[str]:
         if architecture.has_experts:
-            warnings = (
-                "Tokens are taken to spread evenly over the experts, as in benchmarks; real routing is slower.",
-            )
-        return Remarks(tuple(self.assumptions(case, setup.parallel)), warnings)
+            yield "Tokens are taken to spread evenly over the experts, as in benchmarks; real routing is slower."
+        if case.compile and not self.compiles:
+            yield f"compile is not modelled for {self.name}, so this answer is as without it."
 
     def assumptions(self, case: Train, parallel: Parallelism) -> Iterator[str]:
         yield from ()

@@ -21,6 +21,7 @@ _REMAT = {False: "None", True: "FullActivationRematConfig()", "selective": "Defa
 
 class Torchtitan(PretrainingEngine):
     name = "torchtitan"
+    compiles = True
     constants = pretraining_constants(name, dispatch_us=20)
     supported = (
         ("sharding", ("fsdp", "hsdp", "ddp")),
