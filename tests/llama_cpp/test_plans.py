@@ -126,3 +126,9 @@ def test_a_setting_for_experts_lists_only_models_that_have_them():
     listed = steptime.runnable_models("rtx-3060", quantization="mxfp4")
     assert listed
     assert all(model.active_params < model.params for model in steptime.models(*(one.case.model for one in listed)))
+
+
+@pytest.mark.parametrize("command", ["plan", "predict"])
+def test_a_home_machine_with_no_engine_named_is_pointed_to_llama_cpp(cli, command):
+    outcome = cli(f"{command} generate qwen3-8b --device m4-pro-20c")
+    assert (outcome.status, "engine llama.cpp" in outcome.err) == (2, True)

@@ -1,6 +1,6 @@
 """Find the set-ups that are cheapest for their speed, within limits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from steptime.api.confirm import confirmation
@@ -62,7 +62,7 @@ def plan(
     shared = PlanRequest(
         fields={},
         limits=limits_of(deadline, budget, **latencies),
-        prices=Prices({}, FLAG) if planner.is_local and price is None else load_prices(price, devices),
+        prices=Prices({}, FLAG) if planner.is_local and price is None else _prices(price, devices, kind),
         profile=load_profile(profile),
         global_batch=None if global_batch is None else sequences(global_batch),
         rate=None if rate is None else positive("rate", rate),
@@ -76,6 +76,15 @@ def plan(
         found = replace(found, notes=(*notes, *found.notes, *_price_notes(shared.prices, bool(devices))))
         plans.append(_finished(found, workload, need, confirms=not planner.is_local))
     return Plan.combine(plans)
+
+
+def _prices(source: PriceSource, devices: Sequence[str] | None, kind: str) -> Prices:
+    try:
+        return load_prices(source, devices)
+    except SteptimeError as error:
+        if kind == "generate" and source is None:
+            error.add_note(f"To plan for a machine of your own, which needs no price, give --engine {GGUF_ENGINE}.")
+        raise
 
 
 def _telling_cases(kind: str, fields: Mapping[str, object]) -> list[Case]:
