@@ -112,7 +112,7 @@ def _training_case(path: PathLike | None, fields: dict[str, object]) -> tuple[Tr
     """The case, what the callback would have tagged it with, and what it leaves out."""
     if not path:
         return _only_case(expand(kind="train", **fields)), {}, ()
-    config = read_config(os.fspath(path))
+    config = read_config(os.fspath(path)).under(fields)
     case = _only_case(config.cases(**fields))
     tags: dict[str, Cell] = {"tool": config.tool}
     if config.pads_to_cap and (mean_seq := _only_case(expand(kind="train", **config.merged(**fields))).mean_seq):

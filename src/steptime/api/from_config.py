@@ -1,5 +1,6 @@
 """From a training tool's config to cases, and back to what their results can be trusted for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
@@ -10,7 +11,7 @@ from steptime.prediction.job import prepare
 from steptime.spec.case import Train
 from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
-from steptime.spec.fields import expand
+from steptime.spec.fields import choices, expand
 from steptime.spec.result import Result
 
 # Fields that a bare transformers loop does not run.
@@ -23,6 +24,20 @@ _TOOL_FEATURES = (
 @dataclass(frozen=True)
 class Config(TrainingConfig):
     """A training config, read. `cases()` says what to predict, and `qualify()` what the prediction leaves open."""
+
+    def under(self, fields: Mapping[str, object]) -> "Config":
+        """The file as its tool would take it with the `method` and `objective` of `fields`, where they name one.
+
+        The method decides which weights are upcast, and the objective which keys are read.
+        """
+        # A file for GRPO has keys that no other objective would know.
+        names = ("method",) if self.fields.get("objective") == "grpo" else ("method", "objective")
+        lists = {name: choices(name, fields[name]) for name in names if fields.get(name) is not None}
+        asked = Train(model="any").replace(**{name: values[0] for name, values in lists.items() if len(values) == 1})
+        changed = {
+            name: value for name, value in asked.given().items() if name in names and value != self.fields.get(name)
+        }
+        return Config(**vars(self.reread({**self.overrides, **changed}))) if changed and self.reread else self
 
     def merged(self, **fields: object) -> dict[str, object]:
         """The file's fields under those given, as `steptime.spec.fields.expand` takes them."""
@@ -44,9 +59,10 @@ class Config(TrainingConfig):
 
     def cases(self, **fields: object) -> list[Train]:
         """One case for each combination of `fields`, which override the file."""
-        cases = expand(**self.merged(**fields) | {"kind": "train"})
         given = {name for name, value in fields.items() if value is not None}
-        return [self._sized(self._padded(self._completed(case, given))) for case in cases if isinstance(case, Train)]
+        combinations = expand(**self.merged(**fields) | {"kind": "train"})
+        asked = ({name: [getattr(case, name)] for name in given} for case in combinations)
+        return [self.under(one)._case(one) for one in asked]
 
     def in_bare_loop(self, case: Train) -> tuple[Train, str]:
         """The nearest case that `measure` runs without the tool, and a sentence on the difference."""
@@ -76,6 +92,11 @@ class Config(TrainingConfig):
         read = f"Read {self.path} as {self.tool}" + (f", whose defaults are {defaults}." if defaults else ".")
         return [read, *self.remarks]
 
+    def _case(self, fields: Mapping[str, object]) -> Train:
+        (case,) = expand(**self.merged(**fields) | {"kind": "train"})
+        assert isinstance(case, Train)
+        return self._sized(self._padded(self._completed(case, set(fields))), set(fields))
+
     def _completed(self, case: Train, given: set[str]) -> Train:
         """With what the tool works out once it knows the model and the GPUs."""
         if self.global_batch and "accumulation" not in given:
@@ -92,12 +113,18 @@ class Config(TrainingConfig):
             return case
         return case.replace(mean_seq=None, tokens=case.tokens and round(case.tokens * case.seq / case.mean_seq))
 
-    def _sized(self, case: Train) -> Train:
-        if not self.max_steps or case.tokens or case.samples:
+    def _sized(self, case: Train, given: set[str]) -> Train:
+        """With the job's tokens, where the dataset's size alone does not give them."""
+        if case.tokens:
             return case
-        length = case.seq if case.packing else case.mean_seq or case.seq
-        samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
-        return case.replace(tokens=round(self.max_steps * samples * case.sample_sequences * length), epochs=1)
+        generations = self.generations if case.objective == "grpo" else 1
+        tokens = case.job_tokens * generations
+        if self.max_steps and not (case.samples and "epochs" in given):
+            length = case.seq if case.packing else case.mean_seq or case.seq
+            samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
+            in_steps = self.max_steps * samples * case.sample_sequences * length
+            tokens = min(in_steps, tokens) if self.stops_with_data and tokens else in_steps
+        return case if tokens == case.job_tokens else case.replace(tokens=round(tokens), samples=None, epochs=1)
 
 
 def read_config(path: Path | str) -> Config:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from steptime.api.confirm import confirmation
 from steptime.api.confirm_serve import fleet_confirmation
 from steptime.api.from_config import Config
+from steptime.api.plan_config import config_fields, planned_apart
 from steptime.planning.limits import Duration, limits_of, positive, sequences
 from steptime.planning.plan import LIMITS_TAG, WINNER_TAG, Plan
 from steptime.planning.planners import planner_for
@@ -48,7 +49,7 @@ def plan(
     latencies = {"max_ttft": max_ttft, "max_tpot": max_tpot, "max_ttft_p99": max_ttft_p99, "max_tpot_p99": max_tpot_p99}
     options = {"deadline": deadline, "global_batch": global_batch, "rate": rate, **latencies}
     given = {name: value for name, value in fields.items() if value is not None}
-    needs = split_workloads(given)
+    needs = split_workloads(given, planned_apart(workload, given) if isinstance(workload, Config) else ())
     merged = _merged(workload, given)
     kind = "train" if isinstance(workload, Config) else workload.kind
     planner, *others = (planner_for(case) for case in _telling_cases(kind, merged))
@@ -71,7 +72,10 @@ def plan(
     plans = []
     for need in needs:
         # A list of one keeps a comma in a value from starting a sweep.
-        own, notes = _fields(workload, given | {name: [value] for name, value in need.items()}, shared.global_batch)
+        asked = given | {name: [value] for name, value in need.items()}
+        own, notes = (
+            config_fields(workload, asked, shared) if isinstance(workload, Config) else (_merged(workload, asked), [])
+        )
         found = planner.search(replace(shared, fields=own))
         found = replace(found, notes=(*notes, *found.notes, *_price_notes(shared.prices, bool(devices))))
         plans.append(_finished(found, workload, need, confirms=not planner.is_local))
@@ -115,27 +119,6 @@ def _merged(workload: Train | Generate | Serve | Config, given: dict[str, object
         return workload.merged(**given)
     own = {name: [value] for name, value in workload.given().items() if value is not None and name != "price"}
     return {**own, **given}
-
-
-def _fields(
-    workload: Train | Generate | Serve | Config, given: dict[str, object], global_batch: int | None
-) -> tuple[dict[str, object], list[str]]:
-    fields = _merged(workload, given)
-    if not isinstance(workload, Config):
-        return fields, []
-    notes = ["The config's settings are kept; a list, as in --sharding ddp,fsdp, opens one to the search."]
-    if workload.max_steps and not {"tokens", "samples"} & fields.keys():
-        # The job must be one size for all choices, and max_steps alone would grow it with the GPU count.
-        split = {"gpus": 1, "nodes": 1, "batch": global_batch, "accumulation": 1} if global_batch else {}
-        (first,) = workload.cases(**{name: choices(name, value)[:1] for name, value in (given | split).items()})
-        fields["tokens"] = first.tokens
-        step = first.gpus * first.batch * first.accumulation
-        notes.append(f"The job is {workload.max_steps:,} steps of {step:,} sequences; --tokens gives another size.")
-    if global_batch is not None:
-        fields = {
-            name: value for name, value in fields.items() if name in given or name not in ("batch", "accumulation")
-        }
-    return fields, notes
 
 
 def _price_notes(prices: Prices, devices_named: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """The --from-config flag, which predict, measure and plan share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,11 +23,11 @@ ConfigOption = Annotated[
 
 
 @contextmanager
-def reported_after(path: Path) -> Iterator["Config"]:
+def reported_after(path: Path, fields: Mapping[str, object]) -> Iterator["Config"]:
     """Read a training config. How it was read is told at the end, so that the answer comes first."""
     from steptime.api.from_config import read_config
 
-    config = read_config(path)
+    config = read_config(path).under(fields)
     try:
         yield config
     finally:
@@ -35,7 +35,7 @@ def reported_after(path: Path) -> Iterator["Config"]:
             say(note)
 
 
-def read_and_report(path: Path) -> "Config":
+def read_and_report(path: Path, fields: Mapping[str, object]) -> "Config":
     """For a slow command, which tells at once how the config was read."""
-    with reported_after(path) as config:
+    with reported_after(path, fields) as config:
         return config

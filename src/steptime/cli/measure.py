@@ -121,7 +121,7 @@ def train(
         return _Source(expand(kind="train", model=model, **fields))
     from steptime.measurement.trainers.registry import needs_other_engine
 
-    config = read_and_report(from_config)
+    config = read_and_report(from_config, fields)
     cases = config.cases(model=model, **fields)
     if "engine" not in fields and any(map(needs_other_engine, cases)):
         stand_ins = [config.in_bare_loop(case) for case in cases]

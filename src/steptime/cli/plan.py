@@ -69,7 +69,7 @@ def train(
     limits = {"deadline": deadline, "budget": budget, "global_batch": global_batch}
     arguments = {"model": model, "price": price, "profile": profile, **limits, **fields}
     if from_config:
-        with reported_after(from_config) as config:
+        with reported_after(from_config, fields) as config:
             _answer(config, format, explain, **arguments)
     elif model:
         _answer(Train(model=model), format, explain, **arguments)

@@ -55,7 +55,7 @@ def train(
     if from_config is None:
         _answer(expand(kind="train", model=model, **with_local_gpu(fields)), explain, profile, format)
         return
-    with reported_after(from_config) as config:
+    with reported_after(from_config, fields) as config:
         _answer(config.cases(model=model, **with_local_gpu(fields)), explain, profile, format, config)
 
 

@@ -1,6 +1,6 @@
 """What a planner is asked, and the split of a question into the workloads that it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -49,9 +49,13 @@ def listed(fields: Mapping[str, object]) -> dict[str, list[object]]:
     return {name: each for name, each in values.items() if len(each) > 1}
 
 
-def split_workloads(fields: Mapping[str, object]) -> list[dict[str, object]]:
-    """Each combination of the listed values that say what the job is. With no such list, one empty combination."""
-    needs = {name: values for name, values in listed(fields).items() if name not in CHOICE_FIELDS}
+def split_workloads(fields: Mapping[str, object], apart: Iterable[str] = ()) -> list[dict[str, object]]:
+    """Each combination of the listed values that say what the job is. With no such list, one empty combination.
+
+    The choices in `apart` count as such values too.
+    """
+    searched = CHOICE_FIELDS.difference(apart)
+    needs = {name: values for name, values in listed(fields).items() if name not in searched}
     if (count := prod(map(len, needs.values()))) > MAX_WORKLOADS:
         raise SteptimeError(
             f"the lists for {', '.join(needs)} make {count:,} workloads, and each needs a plan of its own;"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
-from steptime.graph.engines import generate_engine
+from steptime.graph.engines import generate_engine, train_engine
 from steptime.graph.shard import splits_over
 from steptime.graph.workloads.generate import replica_of
 from steptime.prediction.job import Job, prepare
@@ -102,8 +102,8 @@ def _free_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
 
 def _costly_train_knobs(job: Job, case: Train) -> Iterator[Knob]:
     yield [{"precision": case.precision[4:]}] * (case.precision.startswith("amp-") and case.method != "full")
-    has_experts = bool(job.architecture and job.architecture.has_experts)
-    yield [{"quantize_experts": True}] * (case.method == "qlora" and has_experts and not case.quantize_experts)
+    if job.architecture and job.architecture.has_experts and train_engine(case.engine).quantizes_experts:
+        yield [{"quantize_experts": True}] * (case.method == "qlora" and not case.quantize_experts)
     yield [{"optimizer": "adamw-8bit"}] * (case.optimizer in ("adamw", "adamw-fused") and case.method == "full")
     yield [{"method": method} for method in {"full": ("lora", "qlora"), "lora": ("qlora",)}.get(case.method, ())]
     yield _more_gpus(case, [case.gpus * 2**power for power in range(1, 11) if case.gpus * 2**power <= MOST_GPUS])

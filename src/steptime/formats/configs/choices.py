@@ -144,6 +144,7 @@ def read_length(settings: Settings, epochs_key: str, default_epochs: float) -> N
     epochs = settings.number(epochs_key, default=default_epochs)
     if settings.number("max_steps") > 0:
         settings.found.max_steps = settings.count("max_steps")
+        settings.remark("max_steps sizes the job, unless you give --tokens, or --samples with --epochs.")
     elif epochs > 0:
         settings.put("epochs", epochs, epochs_key)
     else:

@@ -37,6 +37,8 @@ WHOLE_LOGITS = Effect(most=Extreme({"loss": "plain"}, working=1.5))
 SECOND_MODEL = Effect(most=Extreme({"loss": "plain"}, weights=2, working=1.5))
 #: Fake quantisation makes a copy of each weight, which autograd may keep.
 WEIGHT_COPIES = Effect(most=Extreme(weights=2))
+#: A second model in 16 bits, even beside a quantised one. A full run has its reference counted already.
+UNQUANTIZED_COPY = Effect(most=Extreme({"method": "lora", "quantization": "none"}, weights=2))
 FEWER_BITS = Effect(Extreme(weights=0.5))
 #: 4.13 bits a weight, not 4.5.
 NESTED_SCALES = Effect(Extreme(weights=0.92))

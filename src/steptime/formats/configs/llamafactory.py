@@ -30,9 +30,11 @@ _LABELS = {
     "use_*_loss": Label("another loss", effects.WHOLE_LOGITS),
     "mixture_of_depths": Label("skipped layers", effects.FEWER_ACTIVATIONS),
     "freeze_language_model": Label("partly frozen weights", effects.PARTLY_FROZEN),
-    "ref_model*": Label("another reference model", effects.WEIGHT_COPIES),
+    "ref_model*": Label("another reference model, taken to be no larger", effects.UNQUANTIZED_COPY),
     "upcast_*": Label("fp32 activations", effects.MORE_ACTIVATIONS),
 }
+# The others ignore `packing` (data/loader.py).
+_PACKING_STAGES = ("pt", "sft")
 _ATTENTION = {"fa2": "flash", "fa3": "flash3", "true": "flash", "disabled": "eager", "off": "eager", "false": "eager"}
 _MULTIMODAL = re.compile(r"vl(_|$)|llava|paligemma|pixtral|mllama|omni|audio|minicpm_[vo]|glm4(_\d)?v")
 
@@ -46,8 +48,8 @@ def read(settings: Settings) -> None:
         objectives.refuse(settings, "inference or export", "do_train is not set")
     _read_method(settings)
     settings.put_count("seq", "cutoff_len", default=2048)
-    packing = settings.flag("packing", default=stage == "pt")
-    settings.put("packing", settings.flag("neat_packing") or packing, "packing", "neat_packing")
+    packing = settings.flag("packing", default=stage == "pt") | settings.flag("neat_packing")
+    settings.put("packing", packing and stage in _PACKING_STAGES, "packing", "neat_packing")
     attention = settings.text("flash_attn").lower()
     choices.put_attention(settings, _ATTENTION.get(attention, attention), "flash_attn")
     trains_vision = not settings.flag("freeze_vision_tower", default=True)

@@ -11,6 +11,7 @@ _OBJECTIVES = {"sft": "sft", "pt": "sft", "kto": "kto", "rm": "reward", "reward"
 _OBJECTIVES |= dict.fromkeys(("dpo", "ipo", "orpo", "simpo", "cpo"), "dpo")
 _OBJECTIVES |= dict.fromkeys(("grpo", "gdpo", "rloo"), "grpo")
 _WITHOUT_REFERENCE = ("orpo", "simpo", "cpo")
+_USUAL_GENERATIONS = 8
 #: Keys that shape the loss on a few numbers for each sample, or say where a server listens.
 HARMLESS = """
     beta *_beta rpo_alpha orpo_alpha cpo_alpha simpo_gamma ld_alpha *label_smoothing loss_weights f_* discopop_tau
@@ -38,13 +39,17 @@ def put_objective(settings: Settings, method: str, evidence: str) -> str:
     return settings.put("objective", _OBJECTIVES[method])
 
 
-def read_rollouts(settings: Settings, *, new_tokens: int, beta: float = 0, share: float = 0.3) -> None:
+def read_rollouts(
+    settings: Settings, *, new_tokens: int, beta: float = 0, share: float = 0.3, prompt_key: str = "max_prompt_length"
+) -> None:
     """The keys of TRL's GRPOConfig, with a tool's own defaults. Call it once `accumulation` is set."""
     length = settings.put_count("new_tokens", "max_completion_length", default=new_tokens)
     settings.put("reference", settings.number("beta", default=beta) != 0, "beta")
-    if settings.has("max_prompt_length"):
-        settings.put("seq", length + settings.count("max_prompt_length"))
-    elif settings.fields.get("seq", 0) <= length:
+    settings.found.generations = generations = settings.count("num_generations", default=_USUAL_GENERATIONS)
+    settings.remark(f"--samples counts the dataset's prompts, and each gets {generations} completions.")
+    if settings.has(prompt_key):
+        settings.put("seq", length + settings.count(prompt_key))
+    elif settings.fields.get("seq", 0) <= length or "seq" in settings.found.assumed:
         settings.put("seq", length + 512)
         settings.remark("Prompts are taken as 512 tokens; --seq gives prompt and completion together.")
     if settings.has("generation_batch_size"):

@@ -1,8 +1,11 @@
 """Recognises which tool a training config is for, and reads it."""
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from steptime.formats.configs import axolotl, llamafactory, llamafactory_v1, swift, torchtune, trainer, trl
 from steptime.formats.configs.effects import Effect
@@ -57,24 +60,33 @@ class TrainingConfig:
     has_images: bool = False
     follows_device: bool = False
     targets_follow_model: bool = False
+    stops_with_data: bool = False
+    generations: int = 1
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    #: Reads the same file with other `overrides`.
+    reread: "Callable[[Mapping[str, object]], TrainingConfig] | None" = field(default=None, compare=False, repr=False)
 
 
 def read_training_config(path: Path | str) -> TrainingConfig:
     """`path` may start with a tool's name and a colon, as in trl:sft.yaml, where the keys leave the tool in doubt."""
     prefix, colon, rest = str(path).partition(":")
     named, path = (prefix, Path(rest)) if colon and prefix in TOOLS else (None, Path(path))
-    return _read(Settings(load_mapping(user_path(path)), user_path(path)), path, named)
+    return _read(load_mapping(user_path(path)), path, named, {}, reads_files=True)
 
 
 def read_training_bytes(raw: bytes, name: str, tool: str | None = None) -> TrainingConfig:
     """Opens no file: settings that the config keeps in another one count as unmodelled. `tool` is one of `TOOLS`."""
     path = Path(name)
-    return _read(Settings(parse_mapping(raw, path), path, Findings(reads_files=False)), path, tool)
+    return _read(parse_mapping(raw, path), path, tool, {}, reads_files=False)
 
 
-def _read(settings: Settings, path: Path, named: str | None) -> TrainingConfig:
+def _read(
+    values: Mapping[Any, Any], path: Path, named: str | None, overrides: Mapping[str, object], *, reads_files: bool
+) -> TrainingConfig:
+    found = Findings(reads_files=reads_files, overrides=overrides)
+    settings = Settings(values, user_path(path) if reads_files else path, found)
     tool = named or _recognise(settings)
-    reader, found = TOOLS[tool], settings.found
+    reader = TOOLS[tool]
     settings.put("engine", reader.ENGINE)
     reader.read(settings)
     if not named:
@@ -95,6 +107,10 @@ def _read(settings: Settings, path: Path, named: str | None) -> TrainingConfig:
         has_images=found.has_images,
         targets_follow_model=found.targets_follow_model,
         follows_device=found.follows_device,
+        stops_with_data=found.stops_with_data,
+        generations=found.generations,
+        overrides=overrides,
+        reread=partial(_read, values, path, tool, reads_files=reads_files),
     )
 
 

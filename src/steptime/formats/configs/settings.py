@@ -41,6 +41,10 @@ class Findings:
     #: Remarks that go with every answer, as warnings.
     cautions: list[str] = field(default_factory=list)
     max_steps: int | None = None
+    #: The job ends before `max_steps` if its epochs run out.
+    stops_with_data: bool = False
+    #: Completions for each prompt of the dataset.
+    generations: int = 1
     #: Samples in a step, where the tool derives the accumulation from that.
     global_batch: int | None = None
     #: Samples hold images, though no config says how many.
@@ -53,6 +57,8 @@ class Findings:
     pads_to_cap: bool = False
     #: False for a config that came as bytes, whose paths mean nothing here and are never opened.
     reads_files: bool = True
+    #: Fields that flags decide, and on which the meaning of other keys depends.
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Settings:
@@ -151,10 +157,10 @@ class Settings:
 
     def put(self, name: str, value: T, *keys: str) -> T:
         """Set a field of the case. It counts as the tool's default when the file has none of `keys`."""
-        self.fields[name] = value
+        self.fields[name] = value = self.found.overrides.get(name, value)
         if name in self.found.assumed:
             self.found.assumed.remove(name)
-        if keys and not self.has(*keys):
+        if keys and not self.has(*keys) and name not in self.found.overrides:
             self.found.assumed.append(name)
         return value
 

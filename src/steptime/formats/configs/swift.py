@@ -57,7 +57,7 @@ def read(settings: Settings) -> None:
         choices.note_images(settings, "freeze_vit", trains_vision=not settings.flag("freeze_vit", default=True))
     _read_arguments(settings)
     if objective == "grpo":
-        objectives.read_rollouts(settings, new_tokens=512, beta=0.04, share=0.9)
+        objectives.read_rollouts(settings, new_tokens=512, beta=0.04, share=0.9, prompt_key="max_length")
     settings.finish(trainer.HARMLESS + objectives.HARMLESS + _HARMLESS, _LABELS)
 
 

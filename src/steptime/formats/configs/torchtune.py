@@ -11,7 +11,7 @@ NAME, ENGINE = "torchtune 0.6", "torchtune"
 MARKS = frozenset({"checkpointer", "metric_logger", "optimizer_in_bwd", "fsdp_cpu_offload", "max_steps_per_epoch"})
 _HARMLESS = """
     output_dir seed shuffle resume_from_checkpoint lr_scheduler clip_grad_norm device metric_logger log_* profiler
-    save_* low_cpu_ram custom_sharded_layers tensor_parallel_plan dataloader *checkpointer kd_* max_steps_per_epoch
+    save_* low_cpu_ram custom_sharded_layers tensor_parallel_plan dataloader *checkpointer kd_*
     memory_efficient_fsdp_wrap fsdp datasets dataset_val run_val_every_n_steps batch_size_val ac_option
 """
 _LABELS = {
@@ -95,13 +95,18 @@ def _read_adapters(model: Settings) -> None:
 def _read_batches(settings: Settings) -> None:
     settings.put_count("batch", "batch_size", default=1)
     settings.put_count("accumulation", "gradient_accumulation_steps", default=1)
-    settings.put("epochs", settings.count("epochs"), "epochs")
+    epochs = settings.put("epochs", settings.count("epochs"), "epochs")
+    if settings.enabled("max_steps_per_epoch"):
+        settings.found.max_steps, settings.found.stops_with_data = epochs * settings.count("max_steps_per_epoch"), True
+        settings.remark("max_steps_per_epoch caps the job, unless you give --tokens, or --samples with --epochs.")
     if (tokenizer := settings.section("tokenizer")).has("max_seq_len"):
         settings.put("seq", tokenizer.count("max_seq_len"))
     else:
         settings.remark("The file gives no max_seq_len; set the longest sample's with --seq.")
-    listed = isinstance(settings.get("dataset"), list)
-    settings.put("packing", not listed and settings.section("dataset").flag("packed"))
+    if isinstance(listed := settings.get("dataset"), list):
+        # torchtune packs all of them or none.
+        settings.values["dataset"] = next((one for one in listed if isinstance(one, dict)), {})
+    settings.put("packing", settings.section("dataset").flag("packed"))
 
 
 def _read_optimizer(settings: Settings) -> None:

@@ -101,6 +101,8 @@ def _read_adapters(settings: Settings) -> None:
 
 def _read_objective(settings: Settings) -> str:
     """A TRL config does not name its trainer; the command does. So its keys, and failing them its names, must tell."""
+    if given := settings.found.overrides.get("objective"):
+        return objectives.put_objective(settings, given, "")
     method, evidence = _method_by_keys(settings) or _method_by_names(settings) or ("", "")
     preference_key = next((key for key in _PREFERENCE_KEYS if settings.has(key)), None)
     if preference_key and method in ("", "sft"):

@@ -9,7 +9,7 @@ from steptime.spec.device import Device
 class Axolotl(FineTuningEngine):
     name = "axolotl"
     modern_since = (0, 14)
-    evaluates_through_loss = gathers_whole_reference = True
+    evaluates_through_loss = gathers_whole_reference = quantizes_experts = True
 
     def own_defaults(self, case: Train, method: str, architecture: Architecture, device: Device) -> dict[str, object]:
         is_supervised = case.objective == "sft"

@@ -66,6 +66,8 @@ class TrainEngine(Engine, ABC):
     rollout_habits = RolloutHabits()
     #: FSDP wraps a reference model as one unit, so its pass gathers every weight at once.
     gathers_whole_reference = False
+    #: It has a setting for `quantize_experts`.
+    quantizes_experts = False
 
     def defaults(self, case: Train, architecture: Architecture, device: Device) -> dict[str, object]:
         """Values for fields that a whole `case` does not give, where they differ from the field's own default."""

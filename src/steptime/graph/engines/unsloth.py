@@ -19,7 +19,7 @@ class Unsloth(FineTuningEngine):
     name = "unsloth"
     method = "qlora"
     modern_since = (2026, 2)
-    all_linear_reaches_experts = evaluates_through_loss = True
+    all_linear_reaches_experts = evaluates_through_loss = quantizes_experts = True
     rollout_habits = RolloutHabits(
         "transformers", 0.5, sleep_mode=False, reference=False, steps_aside=False, shares_weights=True
     )

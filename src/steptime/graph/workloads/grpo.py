@@ -25,6 +25,7 @@ _NEW_TOKENS = _PROMPT_TOKENS = 512
 _NEED_VLLM = frozenset({"generation_gpus", "memory_utilization", "sleep_mode"})
 # A cast, two matmuls, a scaling and a sum for each pair of adapter matrices.
 _KERNELS_PER_ADAPTER_TENSOR = 2.5
+_SAMPLES_WARNING = "Under grpo, samples counts completions: the dataset's prompts times the generations of each."
 
 
 def defaults(case: Train, given: Collection[str]) -> dict[str, object]:
@@ -62,6 +63,7 @@ def lower(case: Train, architecture: Architecture, device: Device) -> Graph:
         stages=[*rollouts.stages, *graph.stages, *_weight_sync(case, run, rollouts, habits)],
         model_flops=graph.model_flops + graph.tokens * 2 * matmul_params(architecture),
         assumptions=(*graph.assumptions, _lengths_note(case), "Computing the rewards takes no time or memory."),
+        warnings=(*graph.warnings, _SAMPLES_WARNING) if case.samples else graph.warnings,
     )
     if (verdict := rollouts.room.verdict) and not verdict.fits:
         needed = {"reserved_memory_bytes": verdict.metrics["reserved_memory_bytes"]}

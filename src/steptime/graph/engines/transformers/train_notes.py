@@ -62,7 +62,7 @@ def warnings_of(case: Train, architecture: Architecture, setup: PassSetup, weigh
         saving_gib = routed_params(architecture) * (setup.weight_size - DTYPE_BYTES[setup.storage.format]) / 2**30
         notes.append(
             f"transformers 5 leaves stacked experts in {setup.weight_dtype}. Axolotl's quantize_moe_experts and Unsloth"
-            f" quantise them too, which saves {saving_gib:.0f} GiB: set quantize_experts."
+            f" quantise them too, which saves {saving_gib:.0f} GiB: use one of them, with quantize_experts."
         )
     if setup.adapters and setup.adapters.absent:
         notes.append(
