@@ -212,3 +212,35 @@ def test_a_winner_that_barely_fits_comes_with_the_price_of_room():
     assert "batch=1 accumulation=16 leaves" in found.notes[0]
     assert f"for {small.cost / large.cost - 1:.1%} more" in found.notes[0]
     assert "narrowly" not in " ".join(steptime.plan(job, batch=[1, 2], global_batch=16).notes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "replicas"),
+    [
+        ({"context_parallel": 2}, {2: 1, 4: 2, 8: 4}),
+        ({"tensor_parallel": 4}, {4: 1, 8: 2}),
+        ({"objective": "grpo", "generation_gpus": 1}, {2: 1, 3: 2, 5: 4}),
+    ],
+)
+def test_gpus_that_are_not_replicas_are_planned_for(fields, replicas):
+    job = {"model": "llama-3.2-1b", "engine": "axolotl", "device": "h100-sxm", "seq": 1024, "tokens": 10**8, "price": 2}
+    every = [
+        Train(
+            **job,
+            **fields,
+            gpus=gpus,
+            batch=batch,
+            accumulation=4 // (count * batch),
+            sharding=how,
+            checkpointing=again,
+        )
+        for gpus, count in replicas.items()
+        for batch, how, again in product((1, 2, 4), ("ddp", "zero2", "fsdp"), (False, True))
+        if count * batch <= 4
+    ]
+    found = steptime.plan(Train(**job), **fields, gpus=[1, *replicas], global_batch=4)
+    assert found.best.cost == pytest.approx(min(one.cost for one in steptime.predict_cases(every) if one.fits))
+    assert {choice.tags["global_batch"] for choice in found.choices} == {4}
+    assert steptime.plan(Train(**job), **fields, global_batch=4).best.cost <= found.best.cost
+    with pytest.raises(SteptimeError, match=f"the fewest is {min(replicas)}"):
+        steptime.plan(Train(**job), **fields, gpus=1)

@@ -2,13 +2,14 @@
 
 from steptime.api.from_config import Config
 from steptime.planning.request import PlanRequest
+from steptime.planning.space import sizes_of
+from steptime.planning.training_grid import GpuRoles
 from steptime.spec.case import Train
 from steptime.spec.device import load_device
 from steptime.spec.fields import choices
 
 #: The fields that `Config.cases` works out, and that no choice of a plan changes.
 _OF_THE_JOB = ("tokens", "samples", "epochs", "mean_seq", "images")
-_OF_THE_STEP = ("gpus", "batch", "accumulation")
 
 
 def config_fields(
@@ -39,9 +40,13 @@ def _smallest_case(config: Config, given: dict[str, object], request: PlanReques
     first: dict[str, object] = {name: choices(name, value)[:1] for name, value in given.items()}
     # Whether a sample has room for an image is found by trying it, so on a device that can run any precision.
     first["device"] = [max(request.prices.hourly, key=lambda name: load_device(name).supports("bf16"))]
-    first |= {name: choices(name, given[name]) for name in _OF_THE_STEP if name in given}
+    first |= {name: choices(name, given[name]) for name in ("batch", "accumulation") if name in given}
+    fields = config.merged(**given)
+    roles = GpuRoles.of(fields)
+    sizes = [size for size in sizes_of(fields, [roles.fewest_gpus]) if roles.replicas(size[0])]
+    first["gpus"], first["nodes"] = min(sizes, default=(roles.fewest_gpus, 1))
     if request.global_batch and config.max_steps:
-        first |= {"gpus": 1, "nodes": 1, "batch": request.global_batch, "accumulation": 1}
+        first |= {"gpus": roles.fewest_gpus, "nodes": 1, "batch": request.global_batch, "accumulation": 1}
     return min(config.cases(**first), key=lambda case: case.job_tokens)
 
 

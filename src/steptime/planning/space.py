@@ -72,10 +72,15 @@ def searched_fields(request: PlanRequest, searched: Sequence[str]) -> tuple[str,
     return ("device", *searched, *_other_lists(request, searched))
 
 
-def starting_cases(case_type: type[Workload], request: PlanRequest, searched: Sequence[str]) -> list[Workload]:
-    """A case for each device and each combination of the fields that are not in `searched`."""
+def starting_cases(
+    case_type: type[Workload], request: PlanRequest, searched: Sequence[str], **stand_ins: int
+) -> list[Workload]:
+    """A case for each device and each combination of the fields that are not in `searched`.
+
+    `stand_ins` are for searched fields whose defaults the others would contradict.
+    """
     rest = {name: value for name, value in request.fields.items() if name not in (*searched, "device", "nodes")}
-    cases = expand(**rest | {"kind": case_type.model_fields["kind"].default})
+    cases = expand(**rest | stand_ins | {"kind": case_type.model_fields["kind"].default})
     return [
         case.replace(device=device, price=price)
         for case in cases

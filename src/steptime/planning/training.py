@@ -20,6 +20,7 @@ from steptime.planning.training_grid import (
     GPU_COUNTS,
     MAX_GPUS,
     SEARCHED,
+    GpuRoles,
     TrainingGrid,
     further_counts,
     grid_of,
@@ -42,7 +43,13 @@ def plan_training(request: PlanRequest) -> Plan:
     sizes = sizes_of(request.fields, GPU_COUNTS)
     given_cap = given_size_cap(request.fields, sizes)
     grid = grid_of(request, sizes)
-    wider = grid_of(request, [] if given_cap else [(gpus, None) for gpus in further_counts(request.global_batch)])
+    wider = grid_of(request, [] if given_cap else [(gpus, None) for gpus in further_counts(request)])
+    roles = GpuRoles.of(request.fields)
+    if given_cap and not any(roles.replicas(gpus) for gpus, _ in sizes):
+        raise SteptimeError(
+            f"no count of gpus given divides into replicas of {roles.replica_gpus}, beside {roles.generation_gpus} that"
+            f" only generate; the fewest is {roles.fewest_gpus}"
+        )
     if not grid.splits and not wider.splits:
         raise SteptimeError(
             f"no gpus x batch x accumulation among those given makes a global batch of {request.global_batch};"
@@ -51,7 +58,7 @@ def plan_training(request: PlanRequest) -> Plan:
     search = Search("hours", request.limits)
     batches = sorted({batch for pairs in (*grid.splits.values(), *wider.splits.values()) for batch, _ in pairs})
     bounds = []
-    for start in starting_cases(Train, request, SEARCHED):
+    for start in starting_cases(Train, request, SEARCHED, gpus=roles.fewest_gpus):
         try:
             bounds.append(LeastGpuHours(start, batches, request.profile))
         except SteptimeError as error:
@@ -110,7 +117,7 @@ def _roomier_note(best: Result, grid: TrainingGrid, wider: TrainingGrid, request
     assert isinstance(case, Train)
     kept = {name: value for name, value in case.given().items() if name not in (*SEARCHED, "nodes")}
     splits = {size: pairs for size, pairs in (wider.splits | grid.splits).items() if size[0] == case.gpus}
-    _search_device(Train(**kept), replace(grid, splits=splits), search, request)
+    _search_device(Train(**kept, gpus=case.gpus), replace(grid, splits=splits), search, request)
     roomy = (one for one in search.fitting if not is_narrow_fit(one) and excess(one, request.limits) <= 1)
     if other := min(roomy, key=lambda one: one.metrics["cost"], default=None):
         changed = (name for name in SEARCHED if getattr(other.case, name) != getattr(case, name))

@@ -28,8 +28,8 @@ class LeastGpuHours:
 
     def of_passes(self, checkpointing: Checkpointing) -> dict[int, float]:
         """For each micro-batch, the job's passes alone on one GPU. Updates and transfers only add."""
-        if self.start.method == "qlora":
-            # Sharding changes QLoRA's kernels, so only the datasheet's bound is sure.
+        if self.start.method == "qlora" or self.start.gpus > 1:
+            # Sharding changes QLoRA's kernels, and some jobs cannot run on one GPU. Only the datasheet's bound is sure.
             return dict.fromkeys(self._batches, self.at_peak)
         if checkpointing not in self._of_passes:
             probes = predict_jobs([self._passes_alone(batch, checkpointing) for batch in self._batches], self._profile)
