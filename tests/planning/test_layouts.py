@@ -99,3 +99,10 @@ def test_a_remedy_widens_the_replicas_and_keeps_the_steps_samples(engine):
 def test_a_remedy_splits_a_sequence_that_no_gpu_can_hold():
     case = Train(model="qwen3-8b", device="h100-sxm", gpus=16, seq=262144, checkpointing=True, loss="fused")
     assert remedies(case)[0].changes.keys() == {"context_parallel", "accumulation"}
+
+
+@pytest.mark.parametrize("limits", [{}, {"deadline": "100h"}])
+def test_a_device_with_a_low_mfu_hides_no_cheaper_one(limits):
+    job = Train(model="qwen3-8b", engine="torchtitan", seq=4096, tokens=10**11)
+    alone, both = (plan(job, price=price, **limits) for price in ("a100-sxm-80gb:1.4", "l40s:0.9+a100-sxm-80gb:1.4"))
+    assert both.best.cost == alone.best.cost <= plan(job, price="a100-sxm-80gb:1.4", gpus=[128, 256]).best.cost

@@ -244,3 +244,11 @@ def test_gpus_that_are_not_replicas_are_planned_for(fields, replicas):
     assert steptime.plan(Train(**job), **fields, global_batch=4).best.cost <= found.best.cost
     with pytest.raises(SteptimeError, match=f"the fewest is {min(replicas)}"):
         steptime.plan(Train(**job), **fields, gpus=1)
+
+
+def test_every_divisor_of_the_global_batch_is_tried_as_a_gpu_count():
+    job = Train(model="qwen3-32b", engine="unsloth", method="lora", objective="dpo", seq=512, tokens=10**8)
+    free, listed = (
+        steptime.plan(job, global_batch=48, price="l4:0.35", gpus=gpus) for gpus in (None, [1, 2, 3, 4, 6, 8, 16, 24])
+    )
+    assert free.best.cost == listed.best.cost

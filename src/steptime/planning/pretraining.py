@@ -39,11 +39,9 @@ SEARCHED = ("gpus", *LAYOUT_FIELDS, "batch", "accumulation", "checkpointing")
 DEFAULT_STEP_TOKENS = 2**22
 _MICRO_BATCHES = (1, 2, 4, 8)
 _FINALISTS = 6
-# Devices are ruled out as if they reached this share of their peak, or a third more than the best layout so far.
-_LEAST_MFU_BOUND, _MFU_ALLOWANCE = 0.2, 4 / 3
-# Cost falls in steps, whenever more GPUs leave room for less recomputation or model parallelism. So the search goes
-# this many doublings past the cheapest count so far.
-_DEARER_COUNTS = 2
+# Cost falls in steps, whenever more GPUs leave room for less recomputation or model parallelism. So the search ends
+# only after this many doublings that cost this much more than the cheapest count so far.
+_DEARER_COUNTS, _DEARER_RATIO = 2, 1.01
 # 16-bit weights and gradients, and fp32 master weights with Adam's two states.
 _LEAST_BYTES_A_PARAMETER = 16
 
@@ -64,8 +62,7 @@ def plan_pretraining(request: PlanRequest) -> Plan:
         except SteptimeError as error:
             search.errors.setdefault(str(start.device), str(error))
     # The likely winners go first, since they rule out the most.
-    for start, at_peak in sorted(starts, key=lambda pair: pair[1] * (pair[0].price or 0)):
-        gpu_hours = at_peak / _mfu_bound(search)
+    for start, gpu_hours in sorted(starts, key=lambda pair: pair[1] * (pair[0].price or 0)):
         if given_cap:
             for gpus, nodes in sizes:
                 if not search.beats(gpu_hours * (start.price or 0), gpu_hours / gpus):
@@ -76,11 +73,6 @@ def plan_pretraining(request: PlanRequest) -> Plan:
         raise SteptimeError("no layout of the GPUs given divides the global batch; change --gpus or --global-batch")
     cap = given_cap or f"GPU counts up to {search.most_gpus:,} were searched; --gpus sets others."
     return replace(search.plan(notes), caps=(cap,), searched=searched_fields(request, SEARCHED))
-
-
-def _mfu_bound(search: Search) -> float:
-    best = max((result.metrics["mfu"] for result in search.fitting), default=1)
-    return min(max(_MFU_ALLOWANCE * best, _LEAST_MFU_BOUND), 1)
 
 
 def _least_gpu_hours(start: Train) -> float:
@@ -101,7 +93,7 @@ def _search_growing(start: Train, gpu_hours: float, search: Search, request: Pla
     while gpus <= most and dearer_counts < _DEARER_COUNTS:
         if (cost := _search_size(start, gpus, None, search, request)) < least_cost:
             least_cost, dearer_counts = cost, 0
-        elif least_cost < inf:
+        elif cost > _DEARER_RATIO * least_cost:
             dearer_counts += 1
         gpus *= 2
 

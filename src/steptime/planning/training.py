@@ -42,8 +42,9 @@ def plan_training(request: PlanRequest) -> Plan:
     notes += _assumptions(request)
     sizes = sizes_of(request.fields, GPU_COUNTS)
     given_cap = given_size_cap(request.fields, sizes)
-    grid = grid_of(request, sizes)
-    wider = grid_of(request, [] if given_cap else [(gpus, None) for gpus in further_counts(request)])
+    further = [] if given_cap else further_counts(request)
+    grid = grid_of(request, [*sizes, *((gpus, None) for gpus in further if gpus < GPU_COUNTS[-1])])
+    wider = grid_of(request, [(gpus, None) for gpus in further if gpus > GPU_COUNTS[-1]])
     roles = GpuRoles.of(request.fields)
     if given_cap and not any(roles.replicas(gpus) for gpus, _ in sizes):
         raise SteptimeError(
@@ -91,7 +92,10 @@ def _assumptions(request: PlanRequest) -> Iterator[str]:
     if request.global_batch is None and "accumulation" in fields:
         yield "With accumulation fixed, the global batch differs between choices; --global-batch keeps it."
     elif request.global_batch is None:
-        yield f"Each step gathers at least {DEFAULT_GLOBAL_BATCH} sequences; set your own with --global-batch."
+        yield (
+            f"Each step gathers at least {DEFAULT_GLOBAL_BATCH} sequences, and as few more as it can; on many GPUs, a"
+            " larger --global-batch costs less."
+        )
     if "lora" in choices("method", fields.get("method")) and not {"autocast", "precision"} & fields.keys():
         yield Detail("Adapters multiply in fp32; add --autocast if you train with Trainer's bf16=True.")
 
