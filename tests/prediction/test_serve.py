@@ -305,3 +305,10 @@ def test_tensor_parallelism_must_divide_the_mlp():
     """40 GPUs divide this model's 40 heads, but not its 17,408 columns."""
     with pytest.raises(SteptimeError, match=r"17,408 columns.* 1, 2, 4 or 8$"):
         serve("qwen3-14b", gpus=40)
+
+
+def test_a_trace_is_served_no_faster_than_it_arrives(tmp_path):
+    rows = "".join(f"{number / 5},512,128\n" for number in range(501))
+    (trace := tmp_path / "trace.csv").write_text(f"arrival_s,prompt,new_tokens\n{rows}")
+    result = predict(Serve(model="qwen3-8b", device="h100-sxm", trace=str(trace)))
+    assert result.interval("requests_per_s")[1] == pytest.approx(501 / 100)

@@ -6,7 +6,7 @@ from steptime.prediction.interval import Uncertainty, uncertainties
 from steptime.prediction.job import Job
 from steptime.prediction.profile import Profile
 from steptime.prediction.serve import Simulated, simulate_job
-from steptime.prediction.serve_load import load_warnings, longest_request
+from steptime.prediction.serve_load import load_warnings, longest_request, offered_rate
 from steptime.spec.device_warnings import cuda_kernel_warnings, device_warnings
 from steptime.spec.result import Result, Status
 from steptime.spec.serve import Serve
@@ -49,8 +49,8 @@ def _with_intervals(case: Serve, simulated: Simulated, uncertainty: Uncertainty)
     gain = _feedback_gain(simulated) if keeps_pace else 1
     added = log(uncertainty.bounds("tpot_ms", 1)[1]) * (gain**2 - 1) ** 0.5
     least_rate, most_rate = uncertainty.bounds("tokens_per_s", 1)
-    # However fast an overloaded server turns out to be, it serves no more than it is sent.
-    most_served = min(most_rate, max(case.rate / figures["requests_per_s"], 1)) if case.rate else most_rate
+    # However fast a server turns out to be, it serves no more than it is sent.
+    most_served = min(most_rate, max(offered_rate(case) / figures["requests_per_s"], 1))
     metrics = {}
     for metric, value in figures.items():
         metrics[metric] = value

@@ -65,6 +65,15 @@ def longest_request(case: Serve) -> int:
     return case.max_len or case.prompt + case.new_tokens
 
 
+def offered_rate(case: Serve) -> float:
+    """Requests a second. A closed loop sends as many as the server takes, and so does a burst."""
+    if not case.trace:
+        return case.rate or np.inf
+    arrival_us = trace_of(case).load.arrival_us
+    assert arrival_us is not None
+    return 1e6 * len(arrival_us) / span_us if (span_us := float(np.ptp(arrival_us))) else np.inf
+
+
 def run_load(case: Serve, deployment: Deployment, context: int | None, speedup: float = 1) -> Outcome:
     """`speedup` sends an open loop's requests that many times as fast."""
     if case.trace:
