@@ -132,3 +132,14 @@ def test_a_setting_for_experts_lists_only_models_that_have_them():
 def test_a_home_machine_with_no_engine_named_is_pointed_to_llama_cpp(cli, command):
     outcome = cli(f"{command} generate qwen3-8b --device m4-pro-20c")
     assert (outcome.status, "engine llama.cpp" in outcome.err) == (2, True)
+
+
+def test_an_8_bit_cache_is_used_where_it_keeps_the_experts_on_the_gpu_or_is_the_only_way():
+    whole = plan("mixtral-8x7b", "rtx-5090", max_len=32768).best.case
+    assert (whole.quantization, whole.kv_dtype, whole.cpu_experts) == ("q4_k_m", "q8_0", None)
+    assert not has_room(whole, kv_dtype="f16")
+    assert plan("qwen3-32b", "rtx-4060", ram_gb=16, quantization="q4_k_m").best.case.kv_dtype == "q8_0"
+
+
+def test_one_size_of_ram_describes_a_cpu_and_the_gpu_beside_it():
+    assert plan("llama-3.1-70b", "ryzen-9-7950x,rtx-3090", ram_gb=64).best.case.device == "rtx-3090"

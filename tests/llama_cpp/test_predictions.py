@@ -63,9 +63,11 @@ def test_a_cache_in_32_bits_takes_twice_as_long_to_read():
 
 @pytest.mark.parametrize("device", ["m4-pro-20c", "ryzen-ai-max-395", "ryzen-9-7950x"])
 def test_ram_that_is_the_devices_own_memory_is_never_ignored(device):
-    with pytest.raises(SteptimeError, match="give memory_gb 32"):
-        predict(device=device, ram_gb=32)
-    assert predict(device=device, ram_gb=64, memory_gb=64).fits
+    """The file takes 42.5 GB."""
+    small_gb = 24 if device.startswith("m4") else 32
+    assert [predict("llama-3.3-70b", device, ram_gb=size).fits for size in (small_gb, 64)] == [False, True]
+    with pytest.raises(SteptimeError, match="must agree"):
+        predict(device=device, ram_gb=64, memory_gb=small_gb)
 
 
 def test_a_rams_transfer_rate_is_not_taken_for_its_bandwidth():

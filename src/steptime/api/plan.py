@@ -10,7 +10,7 @@ from steptime.api.plan_config import config_fields, planned_apart
 from steptime.planning.limits import Duration, limits_of, positive, sequences
 from steptime.planning.plan import LIMITS_TAG, WINNER_TAG, Plan
 from steptime.planning.planners import planner_for
-from steptime.planning.prices import FLAG, Prices, PriceSource, load_prices
+from steptime.planning.prices import FLAG, NoPriceError, Prices, PriceSource, load_prices
 from steptime.planning.request import PlanRequest, split_workloads
 from steptime.prediction.profile import load_profile
 from steptime.reporting.plan_verdict import limits_in_words
@@ -85,7 +85,7 @@ def plan(
 def _prices(source: PriceSource, devices: Sequence[str] | None, kind: str) -> Prices:
     try:
         return load_prices(source, devices)
-    except SteptimeError as error:
+    except NoPriceError as error:
         if kind == "generate" and source is None:
             error.add_note(f"To plan for a machine of your own, which needs no price, give --engine {GGUF_ENGINE}.")
         raise

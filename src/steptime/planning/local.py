@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from steptime.graph.engines.llama_cpp.commands import server_command
 from steptime.graph.engines.llama_cpp.remedies import FILE_TYPE_LADDER
-from steptime.graph.engines.llama_cpp.settings import USUAL_FILE_TYPE, memory_is_ram
+from steptime.graph.engines.llama_cpp.settings import USUAL_FILE_TYPE
 from steptime.planning.limits import Limits, excess
 from steptime.planning.offload import fits_with_room, least_offload, longest_context
 from steptime.planning.plan import Plan
@@ -94,14 +94,14 @@ def best_setup(start: Generate, profile: Profile) -> Result | None:
 def with_usual_sizes(case: Generate) -> Generate:
     device, model = device_of(case), load_architecture(case.model)
     context = max(min(USUAL_CONTEXT, model.context or USUAL_CONTEXT), case.prompt + case.new_tokens)
-    usual_ram_gb = None if memory_is_ram(device) else USUAL_RAM_GB
+    usual_ram_gb = None if device.memory_is_ram else USUAL_RAM_GB
     return case.replace(max_len=case.max_len or context, ram_gb=case.ram_gb or usual_ram_gb)
 
 
 def assumed_sizes(case: Generate) -> Iterator[str]:
     if case.max_len is None:
         yield f"The context is {USUAL_CONTEXT:,} tokens, or the model's own if that is less; --max-len gives another."
-    if case.ram_gb is None and not memory_is_ram(device_of(case)):
+    if case.ram_gb is None and not device_of(case).memory_is_ram:
         yield f"The host is taken to have {USUAL_RAM_GB} GB of RAM; --ram-gb and --ram-gbps describe yours."
 
 
@@ -121,18 +121,20 @@ def _setups(start: Generate, given_types: Sequence[str]) -> list[Generate]:
 
 
 def _setup(start: Generate, file_type: str | None, model: Architecture, device: Device) -> Generate:
-    """With the least offloading. An 8-bit cache is used where it keeps every layer on the GPU."""
+    """With the least offloading. An 8-bit cache is used where it spares a whole kind of offloading."""
     case = start.replace(quantization=file_type)
     placed = least_offload(case, model, device)
-    if _moves_layers(placed, case, model, device) and start.kv_dtype is None and start.attention != "eager":
-        smaller = least_offload(case.replace(kv_dtype="q8_0", attention="flash"), model, device)
-        if not _moves_layers(smaller, case, model, device):
-            return smaller
-    return placed
 
+    def sacrifices(one: Generate) -> tuple[bool, bool, bool]:
+        """The worst first. Once layers move, it no longer matters whether experts do."""
+        moves_layers = one.gpu_layers != case.gpu_layers
+        moves_any = moves_layers or (one.cpu_experts or 0) != (case.cpu_experts or 0)
+        return not fits_with_room(one, model, device), moves_layers, moves_any
 
-def _moves_layers(placed: Generate, asked: Generate, model: Architecture, device: Device) -> bool:
-    return placed.gpu_layers != asked.gpu_layers or not fits_with_room(placed, model, device)
+    if start.kv_dtype or start.attention == "eager" or not any(sacrifices(placed)):
+        return placed
+    smaller = least_offload(case.replace(kv_dtype="q8_0", attention="flash"), model, device)
+    return min(placed, smaller, key=sacrifices)
 
 
 def _bits(result: Result) -> float:

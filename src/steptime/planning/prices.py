@@ -18,6 +18,10 @@ _FORMS = "2.5, l40s:0.9+h100-sxm:2.5 or a .toml file"
 PriceSource = float | str | Path | Mapping[str, float] | None
 
 
+class NoPriceError(SteptimeError):
+    """A device that was named has no price."""
+
+
 class Prices(NamedTuple):
     #: Dollars a GPU-hour, for each device to search, by the name that a case gives it.
     hourly: dict[str, float]
@@ -56,7 +60,7 @@ def _rentable() -> list[str]:
 def _select(prices: Prices, devices: Sequence[str]) -> dict[str, float]:
     by_name = {load_device(device).name: price for device, price in prices.hourly.items()}
     if missing := [device for device in devices if load_device(device).name not in by_name]:
-        raise SteptimeError(f"there is no price for {missing[0]} in {prices.origin}; give --price as {_FORMS}")
+        raise NoPriceError(f"there is no price for {missing[0]} in {prices.origin}; give --price as {_FORMS}")
     return {device: by_name[load_device(device).name] for device in devices}
 
 

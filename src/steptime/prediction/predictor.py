@@ -56,7 +56,7 @@ def predict_jobs(jobs: Sequence[Job], profile: Profile) -> list[Result]:
             results[place] = _answer_serve(job, profile)
         else:
             case = job.case
-            hardware = (case.device, case.memory_gb, case.network_gbit, case.nvlink_domain)
+            hardware = (case.device, job.device.memory_mib, case.network_gbit, case.nvlink_domain)
             groups.setdefault((case.host, hardware), []).append(place)
     for (host, _), places in groups.items():
         members = [jobs[place] for place in places]

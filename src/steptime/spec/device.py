@@ -99,6 +99,10 @@ class Device(BaseModel):
         return self.type == "gpu" and self.vendor != "intel" and not self.generation.startswith("rdna")
 
     @property
+    def memory_is_ram(self) -> bool:
+        return self.type == "cpu" or self.unified_memory
+
+    @property
     def memory_bytes(self) -> int:
         return self.memory_mib * 2**20
 
@@ -133,7 +137,10 @@ class Device(BaseModel):
 
     def as_in(self, case: BaseCase) -> "Device":
         """This device with the memory and the network that `case` gives."""
-        device = self.with_memory(case.memory_gb) if case.memory_gb else self
+        ram_gb = case.__dict__.get("ram_gb") if self.memory_is_ram else None
+        if ram_gb and case.memory_gb not in (None, ram_gb):
+            raise SteptimeError(f"the memory of {self.name} is its RAM, so memory_gb and ram_gb must agree; keep one")
+        device = self.with_memory(case.memory_gb or ram_gb)
         if case.network_gbit is None and case.nvlink_domain is None:
             return device
         if case.nvlink_domain and self.link not in ("nvlink", "fabric"):

@@ -102,7 +102,8 @@ class ServerEngine(GenerateEngine):
     def kernels(self, architecture: Architecture, device: Device, dtype: str, storage: Storage) -> Kernels:
         if device.type != "gpu":
             raise SteptimeError(
-                f"{self.name} is modelled on GPUs only; use engine {GGUF_ENGINE}, transformers or native"
+                f"{self.name} is modelled on GPUs only;"
+                f" `predict generate` can use engine {GGUF_ENGINE}, transformers or native"
             )
         return FUSED_DECODER._replace(
             residual_in_norm=True,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from steptime.graph.cache import further_token_bytes, state_bytes, token_bytes
 from steptime.graph.engines.llama_cpp.compute_buffer import CacheCells, compute_values
 from steptime.graph.engines.llama_cpp.loaded import LoadedModel
-from steptime.graph.engines.llama_cpp.settings import memory_is_ram
 from steptime.graph.graph import Memory
 from steptime.graph.setup import attention_blocks
 from steptime.graph.verdict import Verdict
@@ -135,4 +134,4 @@ def memory_and_verdict(case: Generate, loaded: LoadedModel, taken: Allocations) 
 
 def host_ram_gb(case: Generate, loaded: LoadedModel) -> float | None:
     """None where it is not known."""
-    return loaded.device.nominal_gb if memory_is_ram(loaded.device) else case.ram_gb
+    return loaded.device.nominal_gb if loaded.device.memory_is_ram else case.ram_gb

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from steptime.graph.engines.base import Remarks
 from steptime.graph.engines.llama_cpp.loaded import LoadedModel
 from steptime.graph.engines.llama_cpp.memory import GIB, Allocations, context_cells, host_ram_gb
-from steptime.graph.engines.llama_cpp.settings import memory_is_ram
 from steptime.spec.case import Generate
 from steptime.spec.gguf_types import PUBLISHERS_MIXES, names_gguf_file
 
@@ -40,7 +39,7 @@ def _warnings(case: Generate, loaded: LoadedModel, taken: Allocations) -> Iterat
         yield f"{settings.file_type} is a publisher's own mix, so its size is a guess; give weights_bytes or the file."
     if case.node_count > 1:
         yield "llama.cpp joins machines through RPC, whose network time is not counted."
-    if (loaded.cpu_layers or settings.cpu_experts) and not memory_is_ram(device):
+    if (loaded.cpu_layers or settings.cpu_experts) and not device.memory_is_ram:
         if not case.ram_gbps:
             yield "Uncalibrated, the CPU's part assumes two channels of DDR5; DDR4 is half as fast. Set ram_gbps."
         elif case.ram_gbps > _MOST_DESKTOP_GBPS:

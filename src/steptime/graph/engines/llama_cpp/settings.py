@@ -43,8 +43,6 @@ def settings_of(case: Generate, model: Architecture, device: Device) -> LoadSett
     gpu_layers = _gpu_layers(case, model, backend)
     if case.cpu_experts and not model.has_experts:
         raise SteptimeError(f"{case.model} has no experts for cpu_experts to move; lower gpu_layers instead")
-    if memory_is_ram(device) and case.ram_gb not in (None, device.nominal_gb):
-        raise SteptimeError(f"the RAM of {device.name} is its own memory; give memory_gb {case.ram_gb:g}, not ram_gb")
     return LoadSettings(
         Build(backend, is_early=number < _FUSED_BUILD),
         _file_type(case, model, device),
@@ -56,10 +54,6 @@ def settings_of(case: Generate, model: Architecture, device: Device) -> LoadSett
         cpu_experts=min(case.cpu_experts or 0, max(gpu_layers - 1, 0)),
         unpacks_first=number < _QUANTIZED_MATMUL_BUILDS.get(backend, 0) and device.generation not in NO_MATRIX_UNITS,
     )
-
-
-def memory_is_ram(device: Device) -> bool:
-    return device.type == "cpu" or device.unified_memory
 
 
 def gguf_name(number_format: str) -> str:
