@@ -45,6 +45,7 @@ def steps(config, **fields):
         (AXOLOTL | {"max_steps": 500}, {"samples": 10, "epochs": 3}, 3 * 10 / 2),
         (TUNE | {"max_steps_per_epoch": 100}, {"samples": 10**6}, 2 * 100),
         (TUNE | {"max_steps_per_epoch": 100}, {"samples": 50}, 2 * 50 / 2),
+        (TUNE | {"max_steps_per_epoch": 100}, {"epochs": 10}, 10 * 100),
         (TUNE | {"max_steps_per_epoch": None}, {"samples": 1000}, 2 * 1000 / 2),
     ],
 )
@@ -77,11 +78,16 @@ def test_a_completion_takes_no_room_from_its_prompt(config, settings, seq):
         (FACTORY | {"finetuning_type": "full"}, {"method": "lora"}, {"finetuning_type": "lora"}),
         (TRL | {"fsdp": "full_shard", "dtype": "bfloat16"}, {"method": "full"}, {"use_peft": False}),
         (TRL | {"max_completion_length": 4096}, {"objective": "grpo"}, {"num_generations": 8}),
+        (FACTORY | {"quantization_bit": 4}, {"method": "lora"}, {"quantization_bit": None}),
+        (FACTORY | {"stage": "dpo", "packing": True}, {"objective": "sft", "mean_seq": 300}, {"stage": "sft"}),
+        (AXOLOTL | {"rl": "dpo", "pad_to_sequence_len": True}, {"objective": "sft", "mean_seq": 300}, {"rl": None}),
+        (TRL | {"use_vllm": True}, {"objective": "sft"}, {"use_vllm": None}),
     ],
 )
 def test_a_flag_gives_the_answer_of_the_file_edited_to_match(config, settings, flag, edit):
     job = {"device": "h100-sxm", "gpus": 2, "samples": 1000}
-    (flagged,), (edited,) = config(settings).cases(**job, **flag), config(settings | edit).cases(**job)
+    job |= {name: value for name, value in flag.items() if name not in ("method", "objective")}
+    (flagged,), (edited,) = config(settings).cases(**job | flag), config(settings | edit).cases(**job)
     assert predict(flagged).metrics == predict(edited).metrics
 
 
@@ -145,3 +151,24 @@ def test_the_order_of_a_list_does_not_change_a_plans_job(config):
 def test_quantising_the_experts_is_a_remedy_only_where_the_tool_can(engine, has_it):
     case = Train(model="qwen3-30b-a3b", device="l40s", engine=engine, method="qlora", batch=1)
     assert any("quantize_experts" in remedy.changes for remedy in remedies(case)) == has_it
+
+
+def test_a_flag_for_a_rollout_server_is_enough_to_get_one(config):
+    (case,) = config(TRL).cases(device="h100-sxm", objective="grpo", gpus=2, generation_gpus=1)
+    assert predict(case).case.generation_engine == "vllm"
+
+
+def test_steps_of_a_global_batch_size_a_plan_that_spreads_its_experts(config):
+    read = config(AXOLOTL | {"base_model": "qwen3-30b-a3b", "expert_parallel_size": 4, "max_steps": 50})
+    assert plan(read, price="b200:5", global_batch=64).best.case.tokens == 50 * 64 * 1024
+
+
+def test_packed_and_padded_rows_are_each_planned_for_their_own_tokens(config):
+    read = config(AXOLOTL | {"pad_to_sequence_len": True})
+    plans = plan(read, price="l40s:1", gpus=1, packing="false,true", samples=1000, mean_seq=300).workloads
+    assert [one.best.case.job_tokens for one in plans] == [1000 * 1024, 1000 * 300]
+
+
+def test_a_config_with_max_steps_leaves_a_large_engine_its_lists_of_sizes(config):
+    read, flags = config(AXOLOTL | {"max_steps": 50}), {"engine": "megatron", "method": "full", "sharding": "zero1"}
+    assert plan(read, price="h100-sxm:2", gpus=8, tensor_parallel="1,2", **flags).best.fits

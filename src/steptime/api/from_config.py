@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 
 from steptime.api.bounds import qualified
@@ -19,6 +19,7 @@ _TOOL_FEATURES = (
     *("fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization", "quantize_experts"),
     *("sync_each_batch", "optimizer_in_backward"),
 )
+_OF_A_ROLLOUT_SERVER = {"generation_gpus", "generation_tensor_parallel", "memory_utilization", "sleep_mode"}
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,10 @@ class Config(TrainingConfig):
 
         The method decides which weights are upcast, and the objective which keys are read.
         """
-        # A file for GRPO has keys that no other objective would know.
-        names = ("method",) if self.fields.get("objective") == "grpo" else ("method", "objective")
-        lists = {name: choices(name, fields[name]) for name in names if fields.get(name) is not None}
-        asked = Train(model="any").replace(**{name: values[0] for name, values in lists.items() if len(values) == 1})
-        changed = {
-            name: value for name, value in asked.given().items() if name in names and value != self.fields.get(name)
-        }
+        lists = {name: choices(name, fields[name]) for name in ("method", "objective") if fields.get(name) is not None}
+        single = {name: values[0] for name, values in lists.items() if len(values) == 1}
+        checked = Train(model="any").replace(**single).given()
+        changed = {name: checked[name] for name in single if checked[name] != self.fields.get(name)}
         return Config(**vars(self.reread({**self.overrides, **changed}))) if changed and self.reread else self
 
     def merged(self, **fields: object) -> dict[str, object]:
@@ -49,6 +47,8 @@ class Config(TrainingConfig):
         if "lora_targets" in self.assumed and self.targets_follow_model and "engine" not in given:
             # The engine knows the model, and the file's reader does not.
             merged.pop("lora_targets", None)
+        if "generation_engine" in self.assumed and given.keys() & _OF_A_ROLLOUT_SERVER:
+            merged.pop("generation_engine", None)
         if "engine" in given:
             merged.pop("engine_version", None)
         if "gpus" in given:
@@ -119,11 +119,13 @@ class Config(TrainingConfig):
             return case
         generations = self.generations if case.objective == "grpo" else 1
         tokens = case.job_tokens * generations
-        if self.max_steps and not (case.samples and "epochs" in given):
-            length = case.seq if case.packing else case.mean_seq or case.seq
-            samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
-            in_steps = self.max_steps * samples * case.sample_sequences * length
-            tokens = min(in_steps, tokens) if self.stops_with_data and tokens else in_steps
+        length = case.seq if case.packing else case.mean_seq or case.seq
+        samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
+        step_tokens = samples * case.sample_sequences * length
+        if self.max_epoch_steps:
+            tokens = min(case.epochs * self.max_epoch_steps * step_tokens, tokens or inf)
+        elif self.max_steps and not (case.samples and "epochs" in given):
+            tokens = self.max_steps * step_tokens
         return case if tokens == case.job_tokens else case.replace(tokens=round(tokens), samples=None, epochs=1)
 
 

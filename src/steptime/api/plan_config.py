@@ -1,5 +1,7 @@
 """What a plan takes from a training config: one job, the same that `predict` would answer."""
 
+from collections.abc import Iterator
+
 from steptime.api.from_config import Config
 from steptime.planning.request import PlanRequest
 from steptime.planning.space import sizes_of
@@ -19,7 +21,7 @@ def config_fields(
     config = config.under(given)
     fields = config.merged(**given)
     notes = ["The config's settings are kept; a list, as in --sharding ddp,fsdp, opens one to the search."]
-    if config.max_steps or config.generations > 1 or config.pads_to_cap or config.has_images:
+    if _counts_steps(config) or config.generations > 1 or config.pads_to_cap or config.has_images:
         job = _smallest_case(config, given, request)
         fields = {name: value for name, value in fields.items() if name not in _OF_THE_JOB}
         fields |= {name: value for name, value in job.given().items() if name in _OF_THE_JOB and value is not None}
@@ -35,23 +37,30 @@ def config_fields(
     return fields, notes
 
 
+def _counts_steps(config: Config) -> bool:
+    return bool(config.max_steps or config.max_epoch_steps)
+
+
 def _smallest_case(config: Config, given: dict[str, object], request: PlanRequest) -> Train:
     """The job must be one size for all choices, and max_steps alone would grow it with the GPU count."""
     first: dict[str, object] = {name: choices(name, value)[:1] for name, value in given.items()}
     # Whether a sample has room for an image is found by trying it, so on a device that can run any precision.
     first["device"] = [max(request.prices.hourly, key=lambda name: load_device(name).supports("bf16"))]
     first |= {name: choices(name, given[name]) for name in ("batch", "accumulation") if name in given}
-    fields = config.merged(**given)
-    roles = GpuRoles.of(fields)
-    sizes = [size for size in sizes_of(fields, [roles.fewest_gpus]) if roles.replicas(size[0])]
+    roles = GpuRoles.of(config.merged(**first))
+    sizes = [size for size in sizes_of(config.merged(**given), [roles.fewest_gpus]) if roles.replicas(size[0])]
     first["gpus"], first["nodes"] = min(sizes, default=(roles.fewest_gpus, 1))
-    if request.global_batch and config.max_steps:
-        first |= {"gpus": roles.fewest_gpus, "nodes": 1, "batch": request.global_batch, "accumulation": 1}
+    if request.global_batch and _counts_steps(config):
+        batch = max(request.global_batch // roles.replicas(roles.fewest_gpus), 1)
+        first |= {"gpus": roles.fewest_gpus, "nodes": 1, "batch": batch, "accumulation": 1}
     return min(config.cases(**first), key=lambda case: case.job_tokens)
 
 
-def planned_apart(config: Config, given: dict[str, object]) -> tuple[str, ...]:
-    """The choices that need a plan each: methods, where the tool runs them in different precisions."""
+def planned_apart(config: Config, given: dict[str, object]) -> Iterator[str]:
+    """The choices that need a plan each, since the tool makes another job of them."""
     methods = choices("method", given["method"]) if "method" in given and "precision" not in given else []
-    precisions = {config.under({"method": [method]}).fields["precision"] for method in methods}
-    return ("method",) if len(precisions) > 1 else ()
+    if len({config.under({"method": [method]}).fields["precision"] for method in methods}) > 1:
+        yield "method"
+    if config.pads_to_cap and "mean_seq" in given:
+        # Only rows that are not packed are padded.
+        yield "packing"

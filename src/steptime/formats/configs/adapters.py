@@ -50,8 +50,9 @@ def read_extras(settings: Settings, *, saved_key: str, dora_key: str) -> None:
 def read_bits(settings: Settings, bits: float, library: str, key: str) -> None:
     """Sets method, for adapters on a base that `library` quantises to `bits`, or on one as it is if that is 0."""
     with_bitsandbytes = library.lower() in ("bnb", "bitsandbytes", "auto")
-    settings.put("method", "qlora" if bits == 4 and with_bitsandbytes else "lora")
-    if bits and settings.fields["method"] == "lora":
+    is_qlora = bits == 4 and with_bitsandbytes
+    settings.put("method", "qlora" if is_qlora else "lora")
+    if bits and not is_qlora:
         settings.put("quantization", "int8" if bits > 4 else "int4")
     if bits not in (0, 4, 8):
         settings.unmodelled(key, f"{bits:g} bits with {library}", effects.FEWER_BITS)

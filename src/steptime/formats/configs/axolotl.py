@@ -124,8 +124,11 @@ def _read_batches(settings: Settings) -> None:
     seq = settings.put_count("seq", "sequence_len", default=512)
     packing = settings.put("packing", settings.flag("sample_packing"), "sample_packing")
     # Axolotl turns this on for a reward model, and its trainers for `rl` never read it.
-    pads = settings.flag("pad_to_sequence_len", default=settings.enabled("reward_model")) and not settings.enabled("rl")
-    choices.read_padding(settings, to_cap=pads and not packing)
+    objective = settings.fields["objective"]
+    pads = settings.flag(
+        "pad_to_sequence_len", default=objective == "reward" and not settings.enabled("process_reward_model")
+    )
+    choices.read_padding(settings, to_cap=pads and objective in ("sft", "reward") and not packing)
     if settings.enabled("batch_flattening") and not packing:
         settings.saving("batch_flattening", effect=effects.FEWER_ACTIVATIONS)
     choices.read_length(settings, "num_epochs", 1.0)

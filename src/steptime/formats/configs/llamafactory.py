@@ -33,15 +33,13 @@ _LABELS = {
     "ref_model*": Label("another reference model, taken to be no larger", effects.UNQUANTIZED_COPY),
     "upcast_*": Label("fp32 activations", effects.MORE_ACTIVATIONS),
 }
-# The others ignore `packing` (data/loader.py).
-_PACKING_STAGES = ("pt", "sft")
 _ATTENTION = {"fa2": "flash", "fa3": "flash3", "true": "flash", "disabled": "eager", "off": "eager", "false": "eager"}
 _MULTIMODAL = re.compile(r"vl(_|$)|llava|paligemma|pixtral|mllama|omni|audio|minicpm_[vo]|glm4(_\d)?v")
 
 
 def read(settings: Settings) -> None:
     stage, loss = settings.text("stage", default="sft").lower(), settings.text("pref_loss").lower()
-    objectives.put_objective(
+    objective = objectives.put_objective(
         settings, loss if stage == "dpo" and loss in ("orpo", "simpo") else stage, f"stage: {stage}"
     )
     if not settings.flag("do_train", default=not settings.has("export_dir", "infer_backend", "do_predict")):
@@ -49,7 +47,8 @@ def read(settings: Settings) -> None:
     _read_method(settings)
     settings.put_count("seq", "cutoff_len", default=2048)
     packing = settings.flag("packing", default=stage == "pt") | settings.flag("neat_packing")
-    settings.put("packing", packing and stage in _PACKING_STAGES, "packing", "neat_packing")
+    # Preference stages ignore it (data/loader.py).
+    settings.put("packing", packing and objective == "sft", "packing", "neat_packing")
     attention = settings.text("flash_attn").lower()
     choices.put_attention(settings, _ATTENTION.get(attention, attention), "flash_attn")
     trains_vision = not settings.flag("freeze_vision_tower", default=True)

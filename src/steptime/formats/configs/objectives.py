@@ -21,6 +21,11 @@ HARMLESS = """
     vllm_importance_* vllm_max_model_len* vllm_model_impl precompute_ref_batch_size max_prompt_length num_generations*
     generation_kwargs ds3_gather_for_generation use_bias_correction_kl
 """
+# `read_rollouts` reads these. They mean nothing once a flag names another objective.
+HARMLESS += """
+    use_vllm vllm_mode vllm_tensor_parallel_size vllm_gpu_memory_utilization vllm_enable_sleep_mode sleep_level
+    generation_batch_size steps_per_generation num_iterations
+"""
 
 
 def refuse(settings: Settings, method: str, evidence: str) -> NoReturn:

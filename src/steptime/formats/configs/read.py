@@ -60,7 +60,7 @@ class TrainingConfig:
     has_images: bool = False
     follows_device: bool = False
     targets_follow_model: bool = False
-    stops_with_data: bool = False
+    max_epoch_steps: int | None = None
     generations: int = 1
     overrides: Mapping[str, object] = field(default_factory=dict)
     #: Reads the same file with other `overrides`.
@@ -107,7 +107,7 @@ def _read(
         has_images=found.has_images,
         targets_follow_model=found.targets_follow_model,
         follows_device=found.follows_device,
-        stops_with_data=found.stops_with_data,
+        max_epoch_steps=found.max_epoch_steps,
         generations=found.generations,
         overrides=overrides,
         reread=partial(_read, values, path, tool, reads_files=reads_files),

@@ -41,8 +41,8 @@ class Findings:
     #: Remarks that go with every answer, as warnings.
     cautions: list[str] = field(default_factory=list)
     max_steps: int | None = None
-    #: The job ends before `max_steps` if its epochs run out.
-    stops_with_data: bool = False
+    #: An epoch ends after these, or sooner if the data runs out.
+    max_epoch_steps: int | None = None
     #: Completions for each prompt of the dataset.
     generations: int = 1
     #: Samples in a step, where the tool derives the accumulation from that.

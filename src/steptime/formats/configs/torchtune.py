@@ -95,10 +95,10 @@ def _read_adapters(model: Settings) -> None:
 def _read_batches(settings: Settings) -> None:
     settings.put_count("batch", "batch_size", default=1)
     settings.put_count("accumulation", "gradient_accumulation_steps", default=1)
-    epochs = settings.put("epochs", settings.count("epochs"), "epochs")
+    settings.put("epochs", settings.count("epochs"), "epochs")
     if settings.enabled("max_steps_per_epoch"):
-        settings.found.max_steps, settings.found.stops_with_data = epochs * settings.count("max_steps_per_epoch"), True
-        settings.remark("max_steps_per_epoch caps the job, unless you give --tokens, or --samples with --epochs.")
+        settings.found.max_epoch_steps = settings.count("max_steps_per_epoch")
+        settings.remark("max_steps_per_epoch caps each epoch, unless you give --tokens.")
     if (tokenizer := settings.section("tokenizer")).has("max_seq_len"):
         settings.put("seq", tokenizer.count("max_seq_len"))
     else:
