@@ -13,13 +13,14 @@ from steptime.spec.device import device_of
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices, expand
 from steptime.spec.result import Result
+from steptime.spec.train import ROLLOUT_SERVER_FIELDS
 
 # Fields that a bare transformers loop does not run.
 _TOOL_FEATURES = (
     *("fused_kernels", "fused_lora", "dora", "modules_to_save", "quantization", "quantize_experts"),
     *("sync_each_batch", "optimizer_in_backward"),
 )
-_OF_A_ROLLOUT_SERVER = {"generation_gpus", "generation_tensor_parallel", "memory_utilization", "sleep_mode"}
+_OF_A_ROLLOUT_SERVER = {*ROLLOUT_SERVER_FIELDS, "generation_tensor_parallel"}
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,17 @@ class Config(TrainingConfig):
     def cases(self, **fields: object) -> list[Train]:
         """One case for each combination of `fields`, which override the file."""
         given = {name for name, value in fields.items() if value is not None}
-        combinations = expand(**self.merged(**fields) | {"kind": "train"})
-        asked = ({name: [getattr(case, name)] for name in given} for case in combinations)
-        return [self.under(one)._case(one) for one in asked]
+        # Reading the file again also opens those that it points to, so it is done once for each way to read it.
+        readings: dict[tuple[str, str], Config] = {}
+        cases = []
+        for case in self._expanded(fields):
+            own = {name: [getattr(case, name)] for name in given}
+            if (way := (case.method, case.objective)) not in readings:
+                readings[way] = self.under(own)
+            config = readings[way]
+            as_read = case if config is self else config._expanded(own)[0]
+            cases.append(config._sized(config._padded(config._completed(as_read, given)), given))
+        return cases
 
     def in_bare_loop(self, case: Train) -> tuple[Train, str]:
         """The nearest case that `measure` runs without the tool, and a sentence on the difference."""
@@ -92,10 +101,8 @@ class Config(TrainingConfig):
         read = f"Read {self.path} as {self.tool}" + (f", whose defaults are {defaults}." if defaults else ".")
         return [read, *self.remarks]
 
-    def _case(self, fields: Mapping[str, object]) -> Train:
-        (case,) = expand(**self.merged(**fields) | {"kind": "train"})
-        assert isinstance(case, Train)
-        return self._sized(self._padded(self._completed(case, set(fields))), set(fields))
+    def _expanded(self, fields: Mapping[str, object]) -> list[Train]:
+        return [case for case in expand(**self.merged(**fields) | {"kind": "train"}) if isinstance(case, Train)]
 
     def _completed(self, case: Train, given: set[str]) -> Train:
         """With what the tool works out once it knows the model and the GPUs."""
@@ -117,8 +124,7 @@ class Config(TrainingConfig):
         """With the job's tokens, where the dataset's size alone does not give them."""
         if case.tokens:
             return case
-        generations = self.generations if case.objective == "grpo" else 1
-        tokens = case.job_tokens * generations
+        tokens = case.job_tokens * self.generations
         length = case.seq if case.packing else case.mean_seq or case.seq
         samples = case.rollouts or case.data_parallel * case.batch * case.accumulation
         step_tokens = samples * case.sample_sequences * length

@@ -1,12 +1,12 @@
 """The parallel layouts that a plan for a large run chooses among."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import product
 from math import ceil
 from typing import NamedTuple
 
 from steptime.graph.shard import splits_over
-from steptime.planning.space import axis
+from steptime.planning.space import size_axis
 from steptime.spec.architecture import Architecture
 from steptime.spec.blocks import Experts
 from steptime.spec.case import Train
@@ -44,19 +44,14 @@ def layouts_of(
         (layer.feed_forward.count for layer, _ in model.layers if isinstance(layer.feed_forward, Experts)), 1
     )
     for tp, pp, cp, ep in product(
-        _given(fields, "tensor_parallel", tensor),
-        _given(fields, "pipeline_parallel", _divisors(gpus, min(model.depth, _MOST_STAGES))),
-        _given(fields, "context_parallel", context or [1]),
-        _given(fields, "expert_parallel", _expert_groups(experts, gpus, device)),
+        size_axis(fields, "tensor_parallel", tensor),
+        size_axis(fields, "pipeline_parallel", _divisors(gpus, min(model.depth, _MOST_STAGES))),
+        size_axis(fields, "context_parallel", context or [1]),
+        size_axis(fields, "expert_parallel", _expert_groups(experts, gpus, device)),
     ):
         if gpus % (tp * pp * cp) == 0 and gpus // pp % ep == 0:
-            for chunks in _given(fields, "virtual_stages", _interleavings(model.depth, pp)):
+            for chunks in size_axis(fields, "virtual_stages", _interleavings(model.depth, pp)):
                 yield ParallelLayout(tp, pp, chunks, cp, ep)
-
-
-def _given(fields: Mapping[str, object], name: str, default: Sequence[int]) -> list[int]:
-    # A size is checked as a count of GPUs, which needs no other field to agree with it.
-    return axis(Train, {"gpus": fields[name]} if name in fields else {}, "gpus", default)
 
 
 def _divisors(number: int, most: int) -> list[int]:

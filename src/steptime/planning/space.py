@@ -26,13 +26,17 @@ def axis(case_type: type[Workload], fields: Mapping[str, object], name: str, def
     return list(dict.fromkeys(values))
 
 
+def size_axis(fields: Mapping[str, object], name: str, default: Sequence[int]) -> list[int]:
+    """`axis` for a count of nodes or a parallel size. It is checked as `gpus`, which needs no other field to agree."""
+    return axis(Train, {"gpus": fields[name]} if name in fields else {}, "gpus", default)
+
+
 def sizes_of(fields: Mapping[str, object], default: Sequence[int]) -> list[tuple[int, int | None]]:
     """Pairs of gpus and nodes."""
     counts = axis(Train, fields, "gpus", default)
     if "nodes" not in fields:
         return [(gpus, None) for gpus in counts]
-    # A count of nodes is checked as a count of GPUs, which needs no other field to agree with it.
-    node_counts = axis(Train, {"gpus": choices("nodes", fields["nodes"])}, "gpus", ())
+    node_counts = size_axis(fields, "nodes", ())
     _refuse_above(MAX_SETUPS_PER_DEVICE, {"gpus": len(counts), "nodes": len(node_counts)})
     if "gpus" not in fields:
         return [(nodes * each, nodes) for nodes in node_counts for each in default if each <= GPUS_PER_NODE]

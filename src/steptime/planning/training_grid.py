@@ -7,7 +7,7 @@ from math import isqrt, lcm, prod
 from typing import Literal, NamedTuple
 
 from steptime.planning.request import PlanRequest
-from steptime.planning.space import axis, check_size
+from steptime.planning.space import axis, check_size, size_axis
 from steptime.spec.case import GPUS_PER_NODE, Train
 from steptime.spec.errors import SteptimeError
 from steptime.spec.fields import choices
@@ -44,13 +44,10 @@ class GpuRoles(NamedTuple):
     @classmethod
     def of(cls, fields: Mapping[str, object]) -> "GpuRoles":
         def size(name: str, default: int = 1) -> int:
-            if name not in fields:
-                return default
-            if len(values := choices(name, fields[name])) > 1:
+            if len(choices(name, fields.get(name))) > 1:
                 raise SteptimeError(f"{name} is not searched for a fine-tuning engine; make a plan for each value")
             try:
-                # It is checked as a count of GPUs, which needs no other field to agree with it.
-                return int(axis(Train, {"gpus": values}, "gpus", ())[0])
+                return size_axis(fields, name, [default])[0]
             except SteptimeError as error:
                 raise SteptimeError(str(error).replace("gpus", name, 1)) from None
 

@@ -80,7 +80,7 @@ def run_load(case: Serve, deployment: Deployment, context: int | None, speedup: 
         load = trace_of(case).load
         assert load.arrival_us is not None
         return benchmark.replay(deployment, load._replace(arrival_us=load.arrival_us / speedup))
-    lengths = _lengths_of(case, context)
+    lengths = lengths_of(case, context)
     if not case.rate:
         return benchmark.closed_loop(deployment, lengths, case.concurrency or 1, case.requests)
     if case.rate < _LEAST_RATE:
@@ -89,7 +89,7 @@ def run_load(case: Serve, deployment: Deployment, context: int | None, speedup: 
     return benchmark.open_loop(deployment, lengths, case.rate * speedup, case.requests, poisson=poisson)
 
 
-def _lengths_of(case: Serve, context: int | None) -> RequestLengths:
+def lengths_of(case: Serve, context: int | None) -> RequestLengths:
     longest = case.max_len or (context if context and context >= case.prompt + case.new_tokens else None)
     return RequestLengths(
         case.prompt, case.new_tokens, case.prompt_std, case.new_tokens_std, case.prefix_tokens, longest
@@ -117,7 +117,7 @@ def load_warnings(case: Serve, outcome: Outcome, context: int | None) -> Iterato
     if case.trace:
         yield from trace_of(case).warnings
     elif case.prompt_std or case.new_tokens_std:
-        yield from _cut_warning(_lengths_of(case, context), min(outcome.requests, _SAMPLED_LENGTHS))
+        yield from _cut_warning(lengths_of(case, context), min(outcome.requests, _SAMPLED_LENGTHS))
     if outcome.overloaded:
         offered = "the trace's mean rate" if case.trace else f"the {case.rate:g} offered"
         yield (

@@ -79,13 +79,12 @@ def runnable_view(results: Sequence[Result], notes: Sequence[str] = ()) -> list[
 
 def named_model_notes(names: Sequence[str], results: Sequence[Result]) -> Iterator[str]:
     """What the list does not show of the models that were asked for by name."""
-    cases = {load_architecture(_case(result).model): _case(result) for result in results}
+    lengths = {_case(result).model: _case(result).longest_request for result in results}
     for name in names:
-        model = load_architecture(name)
-        if model not in cases:
+        if name not in lengths:
             yield f"{name} does not fit, even partly on the CPU."
-        elif model.context and cases[model].longest_request > model.context:
-            yield f"{cases[model].longest_request:,} tokens is past {name}'s context of {model.context:,}."
+        elif (context := load_architecture(name).context) and lengths[name] > context:
+            yield f"{lengths[name]:,} tokens is past {name}'s context of {context:,}."
 
 
 def _case(result: Result) -> Generate:

@@ -22,6 +22,8 @@ ROLLOUT_FIELDS = (
 )
 _ADAPTER_FIELDS = ("lora_rank", "lora_targets", "lora_dropout", "dora", "fused_lora", "modules_to_save", "quantization")
 # Off in every engine unless asked for, so an answer names them only when they are on.
+#: To set one of these is to ask for a server to generate.
+ROLLOUT_SERVER_FIELDS = ("generation_gpus", "memory_utilization", "sleep_mode")
 _RARE_SWITCHES = ("dora", "sync_each_batch", "optimizer_in_backward")
 LAYOUT_FIELDS = ("tensor_parallel", "pipeline_parallel", "virtual_stages", "context_parallel", "expert_parallel")
 

@@ -19,10 +19,10 @@ from steptime.spec.case import Train
 from steptime.spec.device import Device
 from steptime.spec.engines import GENERATE_ENGINES
 from steptime.spec.errors import SteptimeError
+from steptime.spec.train import ROLLOUT_SERVER_FIELDS
 
 # TRL's max_completion_length, and a prompt as long.
 _NEW_TOKENS = _PROMPT_TOKENS = 512
-_NEED_VLLM = frozenset({"generation_gpus", "memory_utilization", "sleep_mode"})
 # A cast, two matmuls, a scaling and a sum for each pair of adapter matrices.
 _KERNELS_PER_ADAPTER_TENSOR = 2.5
 _SAMPLES_WARNING = "Under grpo, samples counts completions: the dataset's prompts times the generations of each."
@@ -41,7 +41,7 @@ def defaults(case: Train, given: Collection[str]) -> dict[str, object]:
         found["accumulation"] = max(case.rollouts // (batch * replicas), 1)
     else:
         found["rollouts"] = case.batch * case.accumulation * replicas
-    needs_vllm = case.generation_tensor_parallel > 1 or any(getattr(case, name) for name in _NEED_VLLM)
+    needs_vllm = case.generation_tensor_parallel > 1 or any(getattr(case, name) for name in ROLLOUT_SERVER_FIELDS)
     found["generation_engine"] = generator = case.generation_engine or (
         "vllm" if needs_vllm else habits.generation_engine
     )

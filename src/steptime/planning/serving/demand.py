@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steptime.prediction.serve_load import trace_of
+from steptime.prediction.serve_load import lengths_of, trace_of
 from steptime.serving.kv_cache import BLOCK_TOKENS
 from steptime.serving.load import Counts, Load, RequestLengths, arrivals_us
 from steptime.spec.errors import SteptimeError
@@ -56,8 +56,7 @@ def demand_of(case: Serve) -> Demand:
         clients, span_us = len(load.prompt), float(np.ptp(load.arrival_us))
         rate = 1e6 * (clients - 1) / span_us if span_us else None
     elif case.rate or case.concurrency:
-        sizes = (case.prompt, case.new_tokens, case.prompt_std, case.new_tokens_std, case.prefix_tokens, case.max_len)
-        lengths = RequestLengths(*sizes)
+        lengths = lengths_of(case, context=None)
         load, rate, clients = lengths.draw(_DRAWN_REQUESTS), case.rate, case.concurrency or 0
     else:
         raise SteptimeError("a server is planned for a load; give --rate, --concurrency or --trace")
